@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.processes import Failed
-from onchip.core.preprocess import Preprocess
+from onchip.core.images import Preprocess
 from onchip.data.examples import Files
 from onchip.data.prepare import prepare
 from onchip.data.sources import open_data

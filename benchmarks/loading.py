@@ -21,8 +21,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from onchip.core.augmentation import Augmentation
-from onchip.core.preprocess import Preprocess
+from onchip.core.images import Augmentation, Preprocess
 from onchip.data import stock
 from onchip.data.prepare import Prepared, prepare
 from onchip.data.sources import open_data

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import datasets
 from benchmarks.processes import call, train
 from benchmarks.report import Report, verdict
-from onchip.models.pretrained.source import Source
+from onchip.models.pretrained.source import ModelFiles
 from onchip.recipes import load
 
 DEVICES = ("cpu",)
@@ -44,7 +44,7 @@ def _finetune(options: argparse.Namespace, report: Report, scratch: Path) -> Non
     folder = datasets.as_folders(options.data, scratch / "photos")
     for name in (load.load("finetune").model.pretrained, f"timm/{FASTAI_MODEL}"):
         for file in ("config.json", "model.safetensors"):
-            Source(name).file(file)
+            ModelFiles(name).file(file)
     ours = train(folder, "--device", "cpu", ONCHIP_CACHE=str(scratch / "cache"))
     arguments = {"folder": folder, "model": FASTAI_MODEL, "epochs": options.fastai_epochs}
     theirs = call("fastai_runs.fine_tune", arguments, HF_HUB_OFFLINE="1")

@@ -11,16 +11,15 @@ import os
 import sys
 import time
 
-from onchip.api.arguments import Inputs, flags
-from onchip.api.outlined import outlined
 from onchip.benchmarking.prices import tpu_slice
-from onchip.data.outline import blank
-from onchip.hardware.absent import absent_tpu
+from onchip.config import Inputs, flags
 from onchip.hardware.chips import memory_bytes
+from onchip.planning.dry_run import blank_dataset, dry_run
+from onchip.planning.forecast import forecast, stage_of
+from onchip.planning.tpu_topology import tpu_topology
 from onchip.recipes import load
-from onchip.training import footprint
-from onchip.training.forecast import forecast, stage_of
-from onchip.training.memory import Sizer, gibibytes
+from onchip.training import memory
+from onchip.training.memory import BatchSizeFinder, gibibytes
 
 EVERY_RECIPE = "v5e-8"
 SMALL_RECIPES = ("v2-8", "v3-8", "v4-8", "v6e-4")
@@ -29,9 +28,9 @@ SMALL_RECIPES = ("v2-8", "v3-8", "v4-8", "v6e-4")
 def data_for(recipe: str):
     """Blank data of the kind that the recipe is meant for."""
     if recipe.startswith("imagenet"):
-        return blank("imagenet", (375, 500, 3), 1000, 1_281_167, 50_000)
+        return blank_dataset("imagenet", (375, 500, 3), 1000, 1_281_167, 50_000)
     if recipe.startswith(("photos", "finetune")):
-        return blank("photos", (375, 500, 3), 2, 500, 100)
+        return blank_dataset("photos", (375, 500, 3), 2, 500, 100)
     return "cifar10" if recipe.startswith("cifar") else "mnist"
 
 
@@ -50,17 +49,17 @@ def is_small(recipe: str) -> bool:
 
 def compile_case(recipe: str, chip: str, every_program: bool) -> tuple[bool, str]:
     wanted = tpu_slice(chip)
-    target = absent_tpu(wanted.generation, wanted.chips)
+    target = tpu_topology(wanted.generation, wanted.chips)
     model = keras_model() if recipe == "keras" else None
     inputs = Inputs(data_for(recipe), None, model, classes=None, strict=False, cache=None)
-    job = outlined(inputs, flags(recipe=recipe, model=model), target).job
+    job = dry_run(inputs, flags(recipe=recipe, model=model), target).job
     limit = memory_bytes(target)
-    need = forecast(Sizer(job, limit)).need
+    need = forecast(BatchSizeFinder(job, limit)).need
     for course in job.courses if every_program else ():
         stage = stage_of(job, course)
         stage.evaluator.compile()
         for length in sorted(stage.dispatch_lengths())[:-1]:
-            footprint.lowered_step(stage, length).compile()
+            memory.lowered_step(stage, length).compile()
     used = gibibytes(need.bytes) if need.bytes else "more"
     return need.within(limit), f"{used} of {gibibytes(limit)} a device"
 

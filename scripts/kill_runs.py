@@ -25,7 +25,7 @@ import numpy as np
 
 import onchip
 from onchip.core.errors import InputError
-from onchip.runs import folder, tensors
+from onchip.runs import folder, formats
 from onchip.runs.folder import RunFolder
 
 # Everything that has state or draws random numbers, and enough weights to be caught mid-write.
@@ -167,7 +167,7 @@ def expect(run: RunFolder, holds: bool, otherwise: str) -> None:
 
 def check_progress(run: RunFolder, saved: int) -> int:
     for path in run.path.rglob("*.safetensors"):
-        tensors.read(path)
+        formats.read_tensors(path)
     expect(run, newest_step(run) >= saved, f"the checkpoint of step {saved} is gone")
     return newest_step(run)
 

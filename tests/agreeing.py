@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from onchip.models.compute import Compute, Pass
+from onchip.ops.context import Compute, ForwardContext
 
-PLAIN = Pass(Compute(plain=True), train=True)
+PLAIN = ForwardContext(Compute(plain=True), train=True)
 QUICK_CODE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 

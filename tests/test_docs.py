@@ -13,8 +13,8 @@ import pytest
 import typer
 
 from onchip.cli import app
-from onchip.core.augmentation import Augmentation
-from onchip.models import stack_options
+from onchip.core.images import Augmentation
+from onchip.models.architectures import stack
 from onchip.recipes import load, recipe
 
 ROOT = Path(__file__).parents[1]
@@ -66,9 +66,9 @@ def test_the_manual_names_every_option_and_none_that_is_gone():
 
 def test_the_recipe_page_names_every_recipe_and_key():
     tables = [v for v in vars(recipe).values() if dataclasses.is_dataclass(v)]
-    tables += [Augmentation, *stack_options.SPECS.values()]
+    tables += [Augmentation, *stack.SPECS.values()]
     keys = {field.name for table in tables for field in dataclasses.fields(table)}
     words = set(
         re.findall(r"[\w-]+", " ".join(re.findall("`[^`\n]+`", PAGES[ROOT / "docs/recipes.md"])))
     )
-    assert sorted({*keys, *load.names(), *stack_options.SPECS} - words) == []
+    assert sorted({*keys, *load.names(), *stack.SPECS} - words) == []

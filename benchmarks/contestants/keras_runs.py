@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.cases import normalised
 from benchmarks.contestants.with_keras import model_for
-from onchip.core.augmentation import Augmentation
+from onchip.core.images import Augmentation
 from onchip.recipes import load
 
 

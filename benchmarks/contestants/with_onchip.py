@@ -11,18 +11,18 @@ import numpy as np
 
 from benchmarks.cases import ENDLESS, Case
 from benchmarks.contestants.runner import Runner
-from onchip.core.classes import ImageClass
+from onchip.core.images import ImageClass
 from onchip.hardware import chips
 from onchip.hardware.select import select
-from onchip.models.build import build
+from onchip.models.registry import build
 from onchip.recipes.recipe import Recipe
 from onchip.recipes.resolve import preprocess_for
 from onchip.runs.model import ModelCard, Weights
 from onchip.training import state
 from onchip.training.clock import Clock
 from onchip.training.flops import TRAINING_PASSES
-from onchip.training.job import Job
-from onchip.training.tally import Tally
+from onchip.training.job import TrainSetup
+from onchip.training.metrics import MetricsBuffer
 
 BATCHES = 4
 SMALL_BATCHES = 64
@@ -68,7 +68,7 @@ def prepare(case: Case, variant: str, device: str, batch: int) -> Runner:
 
 def job_for(
     recipe: Recipe, source: Pixels, classes: int, device: str, precision: str = "auto"
-) -> Job:
+) -> TrainSetup:
     height, width, channels = source.shape
     card = ModelCard(
         architecture=str(recipe.model.architecture),
@@ -77,7 +77,7 @@ def job_for(
         classes=tuple(ImageClass.of(str(number)) for number in range(classes)),
         preprocess=preprocess_for(recipe.input, (height, width, channels), None),
     )
-    return Job(
+    return TrainSetup(
         recipe=recipe,
         card=card,
         network_for=functools.partial(build, card),
@@ -89,7 +89,7 @@ def job_for(
 class Training:
     """Dispatches as `training.loop.Loop` does, without evaluations and checkpoints."""
 
-    def __init__(self, job: Job, weights: tuple[Weights, Weights]) -> None:
+    def __init__(self, job: TrainSetup, weights: tuple[Weights, Weights]) -> None:
         course = job.courses[0]
         stage = job.on_pixels(course)
         first = state.fresh(course.phase, *weights, job.recipe.seed, 0)
@@ -99,7 +99,7 @@ class Training:
         self._feed.load()
         self._state = state.to_device(first, job.target.replicated)
         self.events: list = []
-        self._tally = Tally(course, 0, Clock(time.perf_counter()), self.events.append)
+        self._tally = MetricsBuffer(course, 0, Clock(time.perf_counter()), self.events.append)
 
     def advance(self, steps: int) -> int:
         start = self._step
@@ -115,7 +115,9 @@ class Training:
         return (self._step - start) * self._feed.batch_size
 
 
-def _inference(job: Job, weights: tuple[Weights, Weights]) -> tuple[Callable[[int], int], Any]:
+def _inference(
+    job: TrainSetup, weights: tuple[Weights, Weights]
+) -> tuple[Callable[[int], int], Any]:
     evaluator, source = job.on_pixels(job.courses[0]).evaluator, job.stores["test"]
     evaluator.keep(source)
     on_device = jax.device_put(weights, job.target.replicated)

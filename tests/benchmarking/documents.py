@@ -5,11 +5,11 @@ from types import SimpleNamespace
 from typing import get_args
 
 from onchip.benchmarking import results
-from onchip.benchmarking.trials import Race, Trial
-from onchip.hardware import witness
+from onchip.benchmarking.trials import TimeToAccuracy, Trial
+from onchip.hardware import monitors
 from onchip.hardware.target import Target
 from onchip.recipes import load
-from onchip.runs import versions
+from onchip.runs import formats
 from onchip.training import receipt
 from onchip.training.clock import Activity
 from onchip.training.fit import Speed
@@ -33,8 +33,8 @@ def devices(kind, count=1):
 def stretch(kind="cpu", speed=1000.0, verdict="confirmed", precision="float32", **more):
     placed = devices(kind)
     target = Target(placed[0].platform, precision, tuple(placed))
-    testimony = witness.Testimony(verdict, "a test", "Because.")
-    found = receipt.stretch(target, placed, testimony, speed and Speed(speed, 10**9))
+    testimony = monitors.Testimony(verdict, "a test", "Because.")
+    found = receipt.describe_attempt(target, placed, testimony, speed and Speed(speed, 10**9))
     return found | {"first_step": 0, "last_step": 10, "seconds": seconds(steps=10.0)} | more
 
 
@@ -65,7 +65,7 @@ def timed(*arguments, **options):
 
 def raced(times, kind="cpu", price=None, accuracy=0.9):
     """`times` holds each seed's cold seconds, or None for a miss."""
-    race, seeds = Race(data="digits", accuracy=accuracy, epochs=None), []
+    race, seeds = TimeToAccuracy(data="digits", accuracy=accuracy, epochs=None), []
     for cold in times:
         outcome = {"reached": bool(cold), "cold_s": cold, "warm_s": cold and cold / 2}
         data = {"source": "digits", "fingerprint": "abc"}
@@ -76,7 +76,7 @@ def raced(times, kind="cpu", price=None, accuracy=0.9):
 
 def result_file(path, *rows, price=None):
     priced = None if price is None else {"usd_per_hour": price, "source": "--price"}
-    path.write_bytes(versions.stamped({"kind": "bench", "price": priced, "results": rows}))
+    path.write_bytes(formats.dump_json({"kind": "bench", "price": priced, "results": rows}))
     return path
 
 
@@ -98,8 +98,8 @@ def run_folder(path, *stretches, metrics=(), fingerprint="abc", **how):
         "versions": {},
     }
     path.mkdir()
-    (path / "run.json").write_bytes(versions.stamped(record))
+    (path / "run.json").write_bytes(formats.dump_json(record))
     usual = {"split": "test", "step": 5, "epoch": 1.0, "loss": 0.1}
-    lines = (versions.stamped(usual | row, indent=None) for row in metrics)
+    lines = (formats.dump_json(usual | row, indent=None) for row in metrics)
     (path / "metrics.jsonl").write_bytes(b"".join(lines))
     return path

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import onchip
 from onchip.api import bench as api
-from onchip.benchmarking import child, measure, synthetic, trials
+from onchip.benchmarking import measure, trials
 from onchip.benchmarking.trials import SUITE, Trial
 from onchip.cli import app
 from onchip.hardware.facts import Facts, Gpu
@@ -90,7 +90,7 @@ def test_an_error_of_the_child_keeps_its_kind_and_leaves_no_file():
 
 
 def test_a_child_that_dies_is_reported(monkeypatch):
-    monkeypatch.setattr(child, "PROGRAM", "raise SystemExit('no luck')")
+    monkeypatch.setattr(trials, "PROGRAM", "raise SystemExit('no luck')")
     with pytest.raises(onchip.OnchipError) as failure:
         onchip.bench(recipe="mnist-mlp", device="cpu")
     reason = failure.value.result["results"][0]["reason"]
@@ -111,7 +111,7 @@ def stand_in(monkeypatch):
 
     def install(act):
         monkeypatch.setattr(api, "probe", lambda: WITH_GPU)
-        monkeypatch.setattr(child, "run", lambda order: act(order.trial))
+        monkeypatch.setattr(trials, "run", lambda order: act(order.trial))
 
     return install
 
@@ -170,22 +170,22 @@ def test_heavy_work_comes_last_and_the_baseline_keeps_float32():
     [("mnist-mlp", 407_050, (28, 28, 1)), ("imagenet-resnet50", 25_557_032, (320, 320, 3))],
 )
 def test_the_suite_times_the_real_models(recipe, parameters, stored):
-    job, (params, _) = synthetic.synthetic_job(Trial(recipe=recipe, platform="cpu"), select("cpu"))
+    job, (params, _) = measure.synthetic_job(Trial(recipe=recipe, platform="cpu"), select("cpu"))
     assert sum(values.size for values in params.values()) == parameters
     assert job.stores["train"].shape == stored
 
 
 def test_recipes_outside_the_suite():
-    job, _ = synthetic.synthetic_job(Trial(recipe="cifar10-fast", platform="cpu"), select("cpu"))
+    job, _ = measure.synthetic_job(Trial(recipe="cifar10-fast", platform="cpu"), select("cpu"))
     assert job.card.preprocess.shape == (32, 32, 3)
     with pytest.raises(onchip.InputError, match="no model of its own"):
-        synthetic.synthetic_job(Trial(recipe="keras", platform="cpu"), select("cpu"))
+        measure.synthetic_job(Trial(recipe="keras", platform="cpu"), select("cpu"))
 
 
 def test_long_dispatches_as_on_an_accelerator(tiny, monkeypatch):
     monkeypatch.setattr(Stage, "dispatch_lengths", lambda stage: [32, 1])
     trial = Trial(recipe=tiny, platform="cpu", image_size=8)
-    job, weights = synthetic.synthetic_job(trial, select("cpu"))
+    job, weights = measure.synthetic_job(trial, select("cpu"))
     clock, limits = Clock(time.perf_counter()), {"seconds": 0.2, "deadline": time.time() + 200}
     timed = measure.time_steps(job, weights, clock, print, **limits)
     assert timed["steps"] % 32 == 0

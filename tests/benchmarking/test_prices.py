@@ -5,8 +5,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from onchip import InputError
-from onchip.benchmarking import prices, rental
-from onchip.benchmarking.rental import Rental, check_hardware
+from onchip.benchmarking import prices
+from onchip.benchmarking.prices import Rental, check_hardware
 from onchip.hardware.facts import Facts, Gpu
 
 OWN = """
@@ -128,19 +128,19 @@ def test_damaged_table_is_read_or_refused(own_table, at, cut, insert):
 def test_instance_against_hardware(instance, facts, hosts, agrees):
     refused = pytest.raises(InputError, match="but this machine has")
     with contextlib.nullcontext() if agrees else refused:
-        check_hardware(prices.offer(instance), facts, 8, hosts)
+        check_hardware(prices.find_offer(instance), facts, 8, hosts)
 
 
 def test_more_cores_than_the_instance_has():
     with pytest.raises(InputError, match="8 vCPUs"):
-        check_hardware(prices.offer("r5ad.2xlarge"), Facts(), 64)
+        check_hardware(prices.find_offer("r5ad.2xlarge"), Facts(), 64)
 
 
 def test_hosts_multiply_a_machine_but_not_a_slice(monkeypatch):
-    monkeypatch.setattr(rental, "probe", lambda: gpus("Tesla T4"))
+    monkeypatch.setattr(prices, "probe", lambda: gpus("Tesla T4"))
     assert Rental(instance="g4dn.xlarge").here(hosts=2).usd_per_hour == 1.052
     assert Rental(0.3, "g4dn.xlarge").here(hosts=2).usd_per_hour == 0.3
-    monkeypatch.setattr(rental, "probe", lambda: Facts(tpu_chips=("v5e",) * 4))
+    monkeypatch.setattr(prices, "probe", lambda: Facts(tpu_chips=("v5e",) * 4))
     assert Rental(instance="v5e-16").here(hosts=4).usd_per_hour == 19.2
 
 

@@ -4,21 +4,21 @@ from benchmarking.documents import H100, V5E, devices, run_folder, seconds, stre
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onchip.hardware import witness
+from onchip.hardware import monitors
 from onchip.hardware.target import Target
 from onchip.reporting import summary
 from onchip.runs.folder import RunFolder
 from onchip.runs.writer import RunWriter
-from onchip.training import clock, pace, receipt
-from onchip.training.events import Evaluated, PhaseStarted, Trained
+from onchip.training import clock, receipt
+from onchip.training.callbacks import Evaluated, PhaseStarted, Trained
 from onchip.training.fit import Speed
-from onchip.training.journal import Journal
+from onchip.training.recorder import RunRecorder
 
 
 def test_placement_overrules_the_flag_and_the_witness():
     target = Target("gpu", "float32", tuple(devices(H100)))
-    said = witness.Testimony("confirmed", "NVML", "Busy.")
-    found = receipt.stretch(target, devices("cpu"), said, None)
+    said = monitors.Testimony("confirmed", "NVML", "Busy.")
+    found = receipt.describe_attempt(target, devices("cpu"), said, None)
     assert (found["platform"], found["verdict"]) == ("cpu", "contradicted")
     assert found["reason"] == "The results were on the CPU, not the GPU."
 
@@ -26,7 +26,7 @@ def test_placement_overrules_the_flag_and_the_witness():
 def test_share_of_peak_is_of_all_the_devices():
     placed = devices(V5E, 8)
     target = Target("tpu", "bfloat16", tuple(placed))
-    found = receipt.stretch(target, placed[::-1], None, Speed(197e3, 2 * 10**9))
+    found = receipt.describe_attempt(target, placed[::-1], None, Speed(197e3, 2 * 10**9))
     assert found["share_of_peak"] == pytest.approx(0.25)
     assert (found["device_ids"], found["host_count"]) == (list(range(8)), 2)
     assert found["verdict"] == "unwitnessed"
@@ -113,7 +113,7 @@ class Process:
         monkeypatch.setattr(clock, "time", self)
         self.clock = clock.Clock(0.0)
         price = {"usd_per_hour": usd, "source": "--price"}
-        self.journal = Journal(RunWriter(path), record, step, self.clock, self.describe, price)
+        self.journal = RunRecorder(RunWriter(path), record, step, self.clock, self.describe, price)
         span = {"step": step, "first_step": 0, "last_step": 99}
         self.journal.listen(PhaseStarted(**span, epochs=1, batch_size=8, inputs="pixels"))
 
@@ -166,11 +166,11 @@ def test_a_steady_pace_is_found_despite_bursts_and_a_slow_start(each, count, loa
         for dispatch in range(1, count)
         for n in range(burst)
     ]
-    blocks = pace.seconds_per_step(marks)
-    assert 2 <= len(blocks) <= pace.MOST_BLOCKS
+    blocks = receipt.seconds_per_step(marks)
+    assert 2 <= len(blocks) <= receipt.MOST_BLOCKS
     np.testing.assert_allclose(blocks, each, rtol=1e-6)
 
 
 def test_too_few_marks_give_no_pace():
-    assert pace.seconds_per_step([(0.0, 1), (5.0, 2)]) == []
-    assert pace.seconds_per_step([(0.0, n) for n in range(9)]) == []
+    assert receipt.seconds_per_step([(0.0, 1), (5.0, 2)]) == []
+    assert receipt.seconds_per_step([(0.0, n) for n in range(9)]) == []

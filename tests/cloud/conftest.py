@@ -13,7 +13,7 @@ from helpers import TINY_CNN, stripes, written
 
 import onchip
 from onchip.cloud import lease
-from onchip.runs import tensors
+from onchip.runs import formats
 
 STANDIN = Path(__file__).with_name("standin")
 BARRED = "sudo shutdown poweroff halt reboot systemctl ssh scp curl wget pip pip3 uv pkill killall"
@@ -128,7 +128,7 @@ def template(tmp_path_factory):
     (folder / "run" / "checkpoints").mkdir(exist_ok=True)
     for step in range(10, 60, 10):
         path = folder / "run" / "checkpoints" / f"step-{step:010d}.safetensors"
-        path.write_bytes(tensors.encode({"step": step}, {"weights": np.ones(4)}))
+        path.write_bytes(formats.encode_tensors({"step": step}, {"weights": np.ones(4)}))
     return folder / "run"
 
 

@@ -12,7 +12,7 @@ import onchip
 from onchip.cli import app
 from onchip.cloud import setup
 from onchip.cloud.workers import Workers
-from onchip.runs import tensors
+from onchip.runs import formats
 from onchip.runs.folder import RunFolder
 
 WAIT = {"save": 10, "then": "wait"}
@@ -47,7 +47,9 @@ def test_a_real_run_is_preempted_resumes_and_comes_home(cloud, capsys):
     assert "was preempted" in said and "  Resuming " in said
 
     here = onchip.train("sample", **options, out="here")
-    ours, theirs = (tensors.read(Path(r["path"]) / "model.safetensors")[1] for r in (here, result))
+    ours, theirs = (
+        formats.read_tensors(Path(r["path"]) / "model.safetensors")[1] for r in (here, result)
+    )
     assert {k: v.tobytes() for k, v in ours.items()} == {k: v.tobytes() for k, v in theirs.items()}
 
 

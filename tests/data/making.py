@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from onchip.core.preprocess import Preprocess
+from onchip.core.images import Preprocess
 
 SMALL = Preprocess(height=8, width=8, channels=3)
 

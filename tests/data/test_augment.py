@@ -4,8 +4,7 @@ import pytest
 from jax.scipy.ndimage import map_coordinates
 
 from onchip import InputError
-from onchip.core.augmentation import Augmentation
-from onchip.core.preprocess import Preprocess
+from onchip.core.images import Augmentation, Preprocess
 from onchip.data.augment import _sample, augmented
 
 RAW = Preprocess(height=16, width=16, channels=3, std=(1.0,))

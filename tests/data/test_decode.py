@@ -9,7 +9,7 @@ import pytest
 from data.making import encoded, scene
 from PIL import ExifTags, Image, ImageOps
 
-from onchip.core.preprocess import Preprocess
+from onchip.core.images import Preprocess
 from onchip.data import decode
 
 RGB = Preprocess(height=16, width=16, channels=3)

@@ -23,7 +23,7 @@ from data.making import (
 )
 
 from onchip import InputError
-from onchip.core.classes import ImageClass
+from onchip.core.images import ImageClass
 from onchip.data.prepare import prepare
 from onchip.data.sources import open_data, shards, tfrecord
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import ImageEnhance
 
 from onchip import InputError
-from onchip.core.augmentation import Augmentation
+from onchip.core.images import Augmentation
 from onchip.data import cache, decode, split, stock
 from onchip.data.examples import UNREADABLE
 from onchip.data.prepare import prepare

@@ -7,7 +7,7 @@ import pytest
 from data.making import folder, found, saved, zipped
 
 from onchip import InputError
-from onchip.core.classes import ImageClass
+from onchip.core.images import ImageClass
 from onchip.data.sources import open_data
 
 IMAGES = dict.fromkeys(f"images/00{n}.jpg" for n in (1, 2, 3, 4))

@@ -5,9 +5,8 @@ import importlib.util
 import pytest
 from helpers import TINY_CNN, written
 
-from onchip.api.arguments import Inputs
-from onchip.api.outlined import outlined
-from onchip.data.outline import blank
+from onchip.config import Inputs
+from onchip.planning.dry_run import blank_dataset, dry_run
 from onchip.recipes.resolve import Flags
 
 needs_libtpu = pytest.mark.skipif(
@@ -16,6 +15,8 @@ needs_libtpu = pytest.mark.skipif(
 
 
 def job_for(target, folder, recipe=TINY_CNN, side=8, accumulate=1, **flags):
-    inputs = Inputs(blank("blank", (side, side, 3), 3, 2000, 10), None, None, None, False, None)
+    inputs = Inputs(
+        blank_dataset("blank", (side, side, 3), 3, 2000, 10), None, None, None, False, None
+    )
     flags = Flags(recipe=str(written(folder / "recipe.toml", recipe)), **flags)
-    return outlined(inputs, flags, target, accumulate).job
+    return dry_run(inputs, flags, target, accumulate).job

@@ -7,9 +7,9 @@ import pytest
 from hardware.jobs import job_for, needs_libtpu
 
 from onchip.hardware import compile_cache
-from onchip.hardware.absent import absent_tpu
 from onchip.hardware.target import Target
-from onchip.training.footprint import lowered_step
+from onchip.planning.tpu_topology import tpu_topology
+from onchip.training.memory import lowered_step
 
 RECIPE = """
 [model]
@@ -45,7 +45,7 @@ def step(request, tmp_path_factory):
     """No GPU can be described without its plugin, so that step is lowered on a CPU device."""
     platform, precision, short = request.param
     target = Target(platform, precision, tuple(jax.devices("cpu")[:1]))
-    target = absent_tpu("v5e", 4) if platform == "tpu" else target
+    target = tpu_topology("v5e", 4) if platform == "tpu" else target
     return lower(target, tmp_path_factory.mktemp("step")), short
 
 
@@ -71,7 +71,7 @@ def test_the_state_is_donated_and_stays_float32_while_the_data_is_kept(step):
 
 @pytest.fixture(scope="module")
 def on_v3(tmp_path_factory):
-    lowered = lower(absent_tpu("v3", 4), tmp_path_factory.mktemp("v3"))
+    lowered = lower(tpu_topology("v3", 4), tmp_path_factory.mktemp("v3"))
     with compile_cache.paused():
         return lowered, lowered.compile().as_text()
 

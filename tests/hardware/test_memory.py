@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import onchip
 from onchip.hardware import chips, compile_cache
-from onchip.hardware.absent import absent_tpu
 from onchip.hardware.target import Target
-from onchip.training import footprint, memory
-from onchip.training.footprint import Footprint
+from onchip.planning.tpu_topology import tpu_topology
+from onchip.training import memory
+from onchip.training.memory import MemoryEstimate
 
 MIB = 2**20
 OUT_OF_MEMORY = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
@@ -42,7 +42,7 @@ def test_the_advice_fits_by_the_compilers_analysis(job, monkeypatch):
     parts, batch = map(int, re.findall(r"--(?:accumulate|batch-size) (\d+)", error.fix))
     assert 1000 % parts == 0
     assert 64 <= batch < 500
-    sizer = memory.Sizer(job, 8 * MIB)
+    sizer = memory.BatchSizeFinder(job, 8 * MIB)
     # The hidden layer alone takes 4 bytes a unit and example.
     assert 4 * 4096 * batch < sizer.measure(batch, 1).bytes < 8 * MIB
     assert 4 * 4096 * 1000 / parts < sizer.measure(1000, parts).bytes < 8 * MIB
@@ -50,7 +50,7 @@ def test_the_advice_fits_by_the_compilers_analysis(job, monkeypatch):
 
 def test_xla_takes_the_options_that_a_gpus_step_is_measured_with(job):
     as_gpu = dataclasses.replace(job, target=Target("gpu", "float32", job.target.devices))
-    assert memory.Sizer(as_gpu, MIB).measure(1, 1).within(MIB)
+    assert memory.BatchSizeFinder(as_gpu, MIB).measure(1, 1).within(MIB)
 
 
 def test_weights_that_fill_the_device_leave_no_batch_to_name(job, monkeypatch):
@@ -87,8 +87,8 @@ def test_the_search_names_only_what_it_measured(fixed, each, start, says_how_muc
         asked.append(size)
         need = fixed + each * size
         if need <= room:
-            return Footprint(True, need, fixed // 2)
-        return Footprint(False, need if says_how_much else None)
+            return MemoryEstimate(True, need, fixed // 2)
+        return MemoryEstimate(False, need if says_how_much else None)
 
     sizes = [2**power for power in range(17)]
     low, high = memory.search(measure, start, sizes, room, compiles=4)
@@ -107,10 +107,10 @@ def test_the_tpu_compiler_tells_what_a_program_needs_whether_or_not_it_fits():
         return sum(jax.lax.optimization_barrier([rows[: 2**18] + n for n in (1, 2, 3)]))[:8]
 
     def need(gibibytes):
-        on_chip = absent_tpu("v5e", 1).replicated
+        on_chip = tpu_topology("v5e", 1).replicated
         rows = jax.ShapeDtypeStruct((gibibytes * 2**18, 1024), "float32", sharding=on_chip)
         with compile_cache.paused():
-            found = footprint.of_program(jax.jit(spread).lower(rows).compile)
+            found = memory.estimate_program(jax.jit(spread).lower(rows).compile)
         return found.compiled, round(found.bytes / 2**30, 1)
 
     assert (need(8), need(14)) == ((True, 8 + 3), (False, 14 + 3))
@@ -118,5 +118,5 @@ def test_the_tpu_compiler_tells_what_a_program_needs_whether_or_not_it_fits():
 
 def test_an_older_refusal_is_read_too():
     refusal = "Ran out of memory in memory space hbm. Used 20.50G of 15.75G hbm. Exceeded hbm"
-    assert footprint.wanted_bytes(refusal) == 20.5 * 2**30
-    assert footprint.wanted_bytes("Used 17.00M of 16.00M vmem") is None
+    assert memory.wanted_bytes(refusal) == 20.5 * 2**30
+    assert memory.wanted_bytes("Used 17.00M of 16.00M vmem") is None

@@ -10,27 +10,26 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import onchip
-from onchip.api.arguments import Inputs
-from onchip.api.assemble import assemble
-from onchip.api.outlined import outlined
 from onchip.cli import app
-from onchip.data import outline
+from onchip.config import Inputs
 from onchip.data.sources.builtin import KNOWN
 from onchip.hardware import chips
-from onchip.hardware.absent import absent_tpu
 from onchip.hardware.target import Target
+from onchip.planning.dry_run import BUILT_IN, dry_run
+from onchip.planning.forecast import forecast
+from onchip.planning.tpu_topology import tpu_topology
 from onchip.recipes.resolve import Flags
-from onchip.training import footprint
+from onchip.training import memory
+from onchip.training.assemble import assemble
 from onchip.training.clock import Clock
-from onchip.training.forecast import forecast
-from onchip.training.memory import Sizer
+from onchip.training.memory import BatchSizeFinder
 
 
 @pytest.fixture
 def stand_in(monkeypatch):
     """A target that is treated as a TPU and has a CPU's device."""
     target = Target("tpu", "bfloat16", tuple(jax.devices("cpu")[:1]))
-    monkeypatch.setattr("onchip.api.plan.absent_tpu", lambda *_: target)
+    monkeypatch.setattr("onchip.api.plan.tpu_topology", lambda *_: target)
     return target
 
 
@@ -75,7 +74,7 @@ def test_the_tpu_compiler_compiles_a_recipe():
     ],
 )
 def test_slices_have_their_real_shape(generation, count, devices, hosts):
-    target = absent_tpu(generation, count)
+    target = tpu_topology(generation, count)
     assert (len(target.devices), len({d.process_index for d in target.devices})) == (devices, hosts)
     chip = chips.chip_for(target.devices[0].device_kind)
     assert chip.name == generation
@@ -85,9 +84,9 @@ def test_slices_have_their_real_shape(generation, count, devices, hosts):
 def test_a_batch_that_is_too_large_gets_one_that_fits(stand_in, monkeypatch):
     def of_stage(stage):
         share = stage.course.phase.batch_size // stage.job.accumulate
-        return footprint.Footprint(share <= 100, 2**30 + share * 2**27)
+        return memory.MemoryEstimate(share <= 100, 2**30 + share * 2**27)
 
-    monkeypatch.setattr(footprint, "of_stage", of_stage)
+    monkeypatch.setattr(memory, "estimate_phase", of_stage)
     monkeypatch.setattr(chips, "memory_bytes", lambda target: 2**30 + 100 * 2**27)
     done = CliRunner().invoke(
         app, ["plan", "mnist", "--recipe", "fashion-cnn", "--target", "v5e-1"]
@@ -105,7 +104,7 @@ def test_the_outline_is_what_train_makes_and_decodes_nothing(stand_in, photos, m
     inputs, flags = Inputs(photos, None, None, None, False, None), Flags(from_scratch=True)
     real = assemble(inputs, flags, stand_in, Clock(0)).job
     monkeypatch.delattr(Image.Image, "load")
-    job = outlined(inputs, flags, stand_in).job
+    job = dry_run(inputs, flags, stand_in).job
     assert (sizes(job), job.recipe, job.card) == (sizes(real), real.recipe, real.card)
 
 
@@ -117,13 +116,13 @@ def test_weights_are_never_downloaded(stand_in, photos, monkeypatch, tmp_path):
 
 
 def test_built_in_data_needs_no_download_and_gets_its_usual_recipe(stand_in):
-    parts = outlined(Inputs("cifar10", None, None, None, False, None), Flags(), stand_in)
+    parts = dry_run(Inputs("cifar10", None, None, None, False, None), Flags(), stand_in)
     assert (parts.recipe_name, len(parts.job.stores["train"])) == ("cifar10-94", 50_000)
-    assert set(outline.BUILT_IN) == {name for name, known in KNOWN.items() if known.addresses}
+    assert set(BUILT_IN) == {name for name, known in KNOWN.items() if known.addresses}
 
 
 def test_data_in_a_bucket_is_refused(stand_in, monkeypatch):
-    monkeypatch.setattr("onchip.api.outlined.open_data", None)
+    monkeypatch.setattr("onchip.planning.dry_run.open_data", None)
     with pytest.raises(onchip.InputError, match="local copy"):
         onchip.plan("s3://bucket/photos", target="v5e-1")
 
@@ -133,7 +132,7 @@ def test_a_phase_on_features_counts_one_pass_over_the_images(stand_in, tmp_path,
     job = job_for(stand_in, tmp_path)
     phase = dataclasses.replace(job.recipe.phase[0], inputs="features")
     job = dataclasses.replace(job, recipe=dataclasses.replace(job.recipe, phase=(phase,)))
-    ahead = forecast(Sizer(job, 2**30))
+    ahead = forecast(BatchSizeFinder(job, 2**30))
     an_image = 2 * (8 * 8 * 4 * 27 + 4 * 4 * 4 * 3)
     assert ahead.least_s == pytest.approx(2010 * an_image / 1e6)
     assert ahead.need.within(2**30)

@@ -10,15 +10,15 @@ import pytest
 from hardware.machines import GIB, Card, Device, pynvml
 
 from onchip.hardware import nvml
+from onchip.hardware.monitors import gpu, monitor_for, tpu
 from onchip.hardware.target import Target
-from onchip.hardware.witness import gpu, tpu, watch
 
 ME, HOST_PID, STRANGER = os.getpid(), 4_000_001, 4_000_002
 
 
 def hear(devices, steps, seconds=None, placed=None):
     """The testimony on `steps`, had they lasted `seconds`."""
-    witness = watch(Target(devices[0].platform, "float32", tuple(devices)))
+    witness = monitor_for(Target(devices[0].platform, "float32", tuple(devices)))
     witness.start()
     steps()
     witness.stop()

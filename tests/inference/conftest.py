@@ -4,10 +4,8 @@ from helpers import TINY_CNN, stripes, written
 from PIL import Image
 
 import onchip
-from onchip.core.classes import ImageClass
-from onchip.core.preprocess import Preprocess
-from onchip.runs import model_file
-from onchip.runs.model import Model, ModelCard
+from onchip.core.images import ImageClass, Preprocess
+from onchip.runs.model import Model, ModelCard, encode_model
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +23,7 @@ def brightest(tmp_path_factory):
     kernel, bias = np.float32(np.log(8) * np.eye(3)), np.zeros(3, np.float32)
     model = Model(card, {"classifier.kernel": kernel, "classifier.bias": bias}, {})
     path = tmp_path_factory.mktemp("brightest") / "animals.safetensors"
-    path.write_bytes(model_file.encode(model))
+    path.write_bytes(encode_model(model))
     return path
 
 

@@ -106,7 +106,7 @@ def test_options_for_keras_files_are_not_ignored_on_others(brightest, folders):
 
 
 def test_against_names_the_images_on_which_two_devices_differ(brightest, folders, monkeypatch):
-    from onchip.api import agreement
+    from onchip.inference import predictor
 
     def with_dog_and_fox_swapped(model, *rest):
         params = model.params | {
@@ -114,10 +114,10 @@ def test_against_names_the_images_on_which_two_devices_differ(brightest, folders
         }
         return real(type(model)(model.card, params, {}), *rest)
 
-    real, data = agreement.answer, folders(cat="cc", dog="d")
+    real, data = predictor.answer, folders(cat="cc", dog="d")
     same = score(brightest, data, against="cpu")["against"]
     assert (same["same"], same["count"], same["largest_difference"]) == (3, 3, 0)
-    monkeypatch.setattr(agreement, "answer", with_dog_and_fox_swapped)
+    monkeypatch.setattr(predictor, "evaluate_model", with_dog_and_fox_swapped)
     other = score(brightest, data, against="cpu")["against"]
     assert (other["same"], other["accuracy"]) == (2, 2 / 3)
     assert other["largest_difference"] == pytest.approx(0.7)

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from onchip.api.saved import network_builder
+from onchip.core.extras import load_keras
 from onchip.data.augment import to_input
-from onchip.interop.extras import load_keras
-from onchip.models.compute import Compute
+from onchip.models.loading import network_builder
+from onchip.ops.context import Compute
 from onchip.training.losses import to_logits
 
 

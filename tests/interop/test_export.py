@@ -12,15 +12,13 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import onchip
-from onchip.api.saved import open_saved
 from onchip.cli import app
-from onchip.core.classes import ImageClass
-from onchip.core.preprocess import Preprocess
-from onchip.interop.verify import probes
-from onchip.models.build import build
-from onchip.models.compute import Compute
-from onchip.runs import model_file
-from onchip.runs.model import Model, ModelCard
+from onchip.core.images import ImageClass, Preprocess
+from onchip.exporting.verify import probes
+from onchip.models.loading import load_model
+from onchip.models.registry import build
+from onchip.ops.context import Compute
+from onchip.runs.model import Model, ModelCard, encode_model
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -65,7 +63,7 @@ def stored(folder, name):
     weights = (
         {n: drawn(n, like) for n, like in own.items()} for own in build(card, Compute()).shapes
     )
-    (folder / f"{name}.safetensors").write_bytes(model_file.encode(Model(card, *weights)))
+    (folder / f"{name}.safetensors").write_bytes(encode_model(Model(card, *weights)))
     return folder / f"{name}.safetensors"
 
 
@@ -86,7 +84,7 @@ def test_keras_exports_come_back_as_they_left(keras, probabilities, tmp_path, ca
     path = stored(tmp_path, name)
     assert onchip.export(path, out=tmp_path / f"m.{to}")["largest_difference"] < 1e-4
     if name != "resnet18":
-        before, after = open_saved(path).model, open_saved(tmp_path / f"m.{to}").model
+        before, after = load_model(path).model, load_model(tmp_path / f"m.{to}").model
         assert after.card.classes == CLASSES
         assert after.card.preprocess == dataclasses.replace(PHOTOS, mean=(0,), std=(1,))
         found, wanted = (probabilities(model, probes(PHOTOS.shape)) for model in (after, before))
@@ -112,7 +110,7 @@ def test_the_printed_lines_agree_with_predict(keras, tmp_path, monkeypatch, caps
 
 
 def test_a_wrong_export_is_not_written_and_the_old_file_stays(tmp_path, monkeypatch):
-    from onchip.interop.onnx.rules import RULES
+    from onchip.exporting.onnx.rules import RULES
 
     path, out = stored(tmp_path, "classic"), tmp_path / "m.onnx"
     out.write_bytes(b"old")
@@ -153,7 +151,7 @@ def test_a_flax_module_exports_with_its_class_names(tmp_path):
 
     card, module = ModelCard(architecture="flax", classes=CLASSES, preprocess=PHOTOS), Net()
     path = tmp_path / "m.safetensors"
-    path.write_bytes(model_file.encode(Model(card, *from_flax(module, card, Compute()).init(0))))
+    path.write_bytes(encode_model(Model(card, *from_flax(module, card, Compute()).init(0))))
     result = onchip.export(path, out=tmp_path / "m.onnx", model=module)
     stated = onnxruntime.InferenceSession(result["path"]).get_modelmeta().custom_metadata_map
     assert json.loads(stated["classes"]) == [c.name for c in CLASSES]
@@ -192,7 +190,7 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_operations_of_users_modules_translate(name):
-    from onchip.interop.onnx.translate import translate
+    from onchip.exporting.onnx.translate import translate
 
     def logits(weights, x):
         return OPERATIONS[name](x).reshape(len(x), -1) / 10
@@ -211,7 +209,7 @@ def test_operations_of_users_modules_translate(name):
     [(lambda x: jnp.sort(x), "lax.sort"), (lambda x: x - x.mean(0), "over the batch")],
 )
 def test_what_does_not_translate_is_named(operation, message):
-    from onchip.interop.onnx.translate import translate
+    from onchip.exporting.onnx.translate import translate
 
     with pytest.raises(onchip.InputError, match=message):
         translate(lambda _, x: operation(x).reshape(len(x), -1), (), (2, 2, 1))

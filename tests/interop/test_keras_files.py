@@ -9,8 +9,8 @@ from helpers import stripes, written
 from PIL import Image
 
 import onchip
-from onchip.api.saved import open_saved
-from onchip.interop.keras.assume import Hints
+from onchip.models.keras.assume import KerasHints
+from onchip.models.loading import load_model
 
 BLANK = {"kernel_initializer": "zeros"}  # Each random initializer would compile a program.
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3)).astype(np.float32)
@@ -47,7 +47,7 @@ def test_each_format_gives_the_answers_of_keras(branching, probabilities, tmp_pa
         written(tmp_path / "m.json", branching.to_json())
     else:
         branching.save(tmp_path / name)
-    model = open_saved(tmp_path / name).model
+    model = load_model(tmp_path / name).model
     assert model.card.preprocess.std == (1,), "it rescales the pixels itself"
     assert sum(name.endswith("kernel") for name in model.state) == 1, "one layer is frozen"
     wanted = branching.predict_on_batch(PIXELS)
@@ -73,7 +73,7 @@ def test_a_model_from_keras_exports(branching, tmp_path, to):
 )
 def test_other_layouts_of_input(keras, scrambled, probabilities, shape, arrange):
     original = scrambled(dense(keras, shape))
-    model = open_saved(original).model
+    model = load_model(original).model
     pixels = PIXELS[..., : model.card.preprocess.channels]
     wanted = original.predict_on_batch(arrange(pixels) / 255)
     np.testing.assert_allclose(probabilities(model, pixels), wanted, atol=1e-6)
@@ -91,7 +91,7 @@ def test_other_layouts_of_input(keras, scrambled, probabilities, shape, arrange)
 def test_pixels_are_scaled_as_keras_does(keras, scrambled, probabilities, pixels, scale):
     original = scrambled(dense(keras, (8, 8, 3), 1, "sigmoid"))
     original.layers[-1].kernel.assign(original.layers[-1].kernel.numpy() / 100)
-    found = probabilities(open_saved(original, Hints(pixels=pixels)).model, PIXELS)
+    found = probabilities(load_model(original, KerasHints(pixels=pixels)).model, PIXELS)
     wanted = original.predict_on_batch(scale(keras, PIXELS.copy()))
     np.testing.assert_allclose(found[:, 1:], wanted, atol=1e-5)
 
@@ -103,7 +103,7 @@ def test_normalization_and_softmaxes_inside(keras, scrambled, probabilities, tmp
     original = scrambled(keras.Model(images, L.Average()(heads)))
     normalization.adapt(PIXELS)
     original.save(tmp_path / "m.keras")
-    model = open_saved(tmp_path / "m.keras").model
+    model = load_model(tmp_path / "m.keras").model
     assert (model.card.head, model.card.preprocess.std) == ("softmax", (1,))
     np.testing.assert_allclose(probabilities(model, PIXELS), original(PIXELS), atol=1e-5)
 
@@ -143,7 +143,7 @@ def test_folders_are_taken_in_keras_order_and_it_says_so(keras, tmp_path, capsys
 )
 def test_wrong_hints_are_refused(keras, hints, message):
     with pytest.raises(onchip.InputError, match=message):
-        open_saved(dense(keras, (8, 8, 1)), Hints(**hints))
+        load_model(dense(keras, (8, 8, 1)), KerasHints(**hints))
 
 
 def test_weights_alone_load_into_the_recipe_of_their_shape(
@@ -155,7 +155,7 @@ def test_weights_alone_load_into_the_recipe_of_their_shape(
     written(tmp_path / "other.json", dense(keras, (8, 8)).to_json())
     images, labels = stripes(6)
     with pytest.raises(onchip.InputError, match="fit no JSON"):
-        open_saved(path)  # Without the data, it tries 28x28 and 32x32.
+        load_model(path)  # Without the data, it tries 28x28 and 32x32.
     with pytest.raises(onchip.InputError, match=r"dense1, expected \[\(64, 500\)"):
         onchip.eval(path, (images, labels), device="cpu", model_config="mnist-summaries")
     found = onchip.predict(path, images, device="cpu")["predictions"]
@@ -167,19 +167,19 @@ def test_a_probability_is_never_taken_for_a_logit(keras):
     model = dense(keras, (8, 8), 1, "sigmoid")
     model.add(keras.layers.Flatten())
     with pytest.raises(onchip.InputError, match="follow the model's sigmoid"):
-        open_saved(model)
+        load_model(model)
 
 
 def test_a_model_that_resizes_gets_that_size(keras):
     layers = [keras.layers.Resizing(6, 5), keras.layers.GlobalAveragePooling2D()]
-    model = open_saved(keras.Sequential([keras.Input((None, None, 3)), *layers])).model
+    model = load_model(keras.Sequential([keras.Input((None, None, 3)), *layers])).model
     assert model.card.preprocess.shape == (6, 5, 3)
 
 
 def test_json_alone_has_nothing_to_score(keras, tmp_path):
     path = written(tmp_path / "m.json", json.dumps(dense(keras, (8, 8)).to_json()))
     with pytest.raises(onchip.InputError, match="holds no weights"):
-        open_saved(path)
+        load_model(path)
 
 
 @pytest.mark.parametrize(

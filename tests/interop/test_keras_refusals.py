@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onchip import InputError
-from onchip.api.saved import open_saved
-from onchip.interop.keras import files, layers
-from onchip.interop.keras.graph import from_options
-from onchip.interop.keras.parse import parse
+from onchip.models.keras import files, layers
+from onchip.models.keras.graph import from_options
+from onchip.models.keras.parse import parse
+from onchip.models.loading import load_model
 
 h5py = pytest.importorskip("h5py")
 
@@ -82,7 +82,7 @@ def test_code_is_refused_by_name_even_in_a_nested_model(tmp_path, named, suffix)
     else:
         path.write_bytes(plain.read_bytes() if suffix == "h5" else json.dumps(config).encode())
     with pytest.raises(InputError, match=named):
-        open_saved(path)
+        load_model(path)
 
 
 @pytest.mark.parametrize("named", ["Lambda layer", "activation 'mine'", "object 'function'"])
@@ -125,13 +125,13 @@ def test_hdf5_that_reaches_outside_is_refused(tmp_path, add, message, zipped):
         add(file, str(written(tmp_path / "other", "12345678")))
     path = keras_file(tmp_path / "m.keras", sequential(), path.read_bytes()) if zipped else path
     with pytest.raises(InputError, match=message):
-        open_saved(path)
+        load_model(path)
 
 
 def test_a_zip_bomb_is_refused_unread(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "SMALL", 1000)
     with pytest.raises(InputError, match="would unpack to 1,000,"):
-        open_saved(keras_file(tmp_path / "m.keras", sequential(), bytes(1_000_000)))
+        load_model(keras_file(tmp_path / "m.keras", sequential(), bytes(1_000_000)))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_a_zip_bomb_is_refused_unread(tmp_path, monkeypatch):
 def test_damaged_files(tmp_path, content, message):
     (tmp_path / "m.h5").write_bytes(content)
     with pytest.raises(InputError, match=message):
-        open_saved(tmp_path / "m.h5")
+        load_model(tmp_path / "m.h5")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -158,16 +158,16 @@ def test_json_as_windows_saves_it(tmp_path, encoding):
 def test_other_files_that_keras_users_have(tmp_path):
     (tmp_path / "saved_model.pb").touch()
     with pytest.raises(InputError, match="SavedModel"):
-        open_saved(tmp_path)
+        load_model(tmp_path)
     with h5_file(tmp_path / "m.h5") as file:
         file["model_weights"].attrs["layer_names"] = ["a"]
         file.create_group("model_weights/a").attrs["weight_names"] = ["w"]
         file["model_weights/a/w"] = np.float32([1, np.nan])
     with pytest.raises(InputError, match="not finite"):
-        open_saved(tmp_path / "m.h5")
+        load_model(tmp_path / "m.h5")
     old = sequential(layer(activation="hard_sigmoid")) | {"keras_version": "2.2.4"}
     with pytest.raises(InputError, match="slope"):
-        open_saved(written(tmp_path / "m.json", json.dumps(old)))
+        load_model(written(tmp_path / "m.json", json.dumps(old)))
 
 
 FUNCTIONAL = {

@@ -12,11 +12,11 @@ from helpers import TINY_CNN, stripes, written
 from PIL import Image
 
 import onchip
-from onchip.api.saved import network_builder, open_saved
-from onchip.interop.keras.assume import Hints
-from onchip.models.compute import Compute
+from onchip.models.keras.assume import KerasHints
+from onchip.models.loading import load_model, network_builder
+from onchip.ops.context import Compute
 from onchip.runs.folder import RunFolder
-from onchip.training.journal import Journal
+from onchip.training.recorder import RunRecorder
 
 DATA = stripes(96), stripes(30, seed=1)
 BLANK = {"kernel_initializer": "zeros"}
@@ -49,7 +49,7 @@ def test_a_run_from_a_file_resumes_and_reopens_without_it(keras, scrambled, tmp_
         time.sleep(0.01)  # A thread writes them.
 
     out = tmp_path / "run"
-    monkeypatch.setattr(Journal, "listen", listen)
+    monkeypatch.setattr(RunRecorder, "listen", listen)
     for checkpoints in (0, 1):  # noqa: B007
         with pytest.raises(onchip.OnchipError, match="No space"):
             onchip.train(DATA, out=out, **options)
@@ -95,7 +95,7 @@ def test_a_training_pass_is_that_of_keras(keras, scrambled):
     layers += [L.MaxPooling2D(3, 2, "same"), L.BatchNormalization(axis=1), L.Flatten()]
     layers += [L.BatchNormalization(trainable=False), L.Dense(3, activity_regularizer=l2, **BLANK)]
     original = scrambled(keras.Sequential([keras.Input((8, 8, 1)), *layers]))
-    model, images = open_saved(original).model, DATA[1][0][..., None] / np.float32(255)
+    model, images = load_model(original).model, DATA[1][0][..., None] / np.float32(255)
     network = network_builder(model.card, None)(Compute())
 
     def ours(params):
@@ -131,7 +131,7 @@ def test_randomness_follows_the_key_and_fresh_statistics_are_debiased(keras, dty
         L.GaussianNoise(1),
         L.Dense(2, **BLANK),
     ]
-    model = open_saved(keras.Sequential([keras.Input((8, 8, 1)), *layers])).model
+    model = load_model(keras.Sequential([keras.Input((8, 8, 1)), *layers])).model
     network, images = (
         network_builder(model.card, None)(Compute("gpu", dtype)),
         DATA[1][0][..., None],
@@ -148,7 +148,7 @@ def test_json_alone_starts_from_weights_that_follow_the_seed(keras, tmp_path):
     original = keras.Sequential([keras.Input((16,)), keras.layers.Dense(2, name="last")])
     path = written(tmp_path / "m.json", original.to_json())
     first, again, other = (
-        open_saved(path, Hints(purpose="train", seed=seed)).model.params["last.kernel"]
+        load_model(path, KerasHints(purpose="train", seed=seed)).model.params["last.kernel"]
         for seed in (0, 0, 1)
     )
     assert (first == again).all()
@@ -162,12 +162,12 @@ def test_code_in_a_live_model_is_refused_too(keras):
     with_lambda = keras.Sequential([keras.Input((4,)), keras.layers.Lambda(keras.ops.abs)])
     for model, message in ((Mine(), "'Mine'"), (with_lambda, "Lambda layer")):
         with pytest.raises(onchip.InputError, match=message):
-            open_saved(model)
+            load_model(model)
 
 
 def test_keras_starts_on_jax_and_leaves_the_home_folder_alone(keras, tmp_path):
     script = (
-        "import os, sys; from onchip.interop.extras import load_keras;"
+        "import os, sys; from onchip.core.extras import load_keras;"
         "print(load_keras().backend.backend(), os.environ['KERAS_BACKEND']);"
         "print('tensorflow' in sys.modules)"
     )

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
-from onchip.core.preprocess import Preprocess
-from onchip.models.compute import Compute
+from onchip.core.images import ImageClass, Preprocess
 from onchip.models.custom import from_flax, write_back
+from onchip.ops.context import Compute
 from onchip.runs.model import ModelCard
 
 CARD = ModelCard(

@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 from agreeing import PLAIN, assert_agree, normal
 
-from onchip.models import ops
-from onchip.models.compute import Compute, Pass
-from onchip.models.ops import choose, fused
-from onchip.models.ops.fused import cpus, handler, kernels
-from onchip.models.ops.fused.layout import Layout
-from onchip.models.ops.shapes import pad
+from onchip import ops
+from onchip.ops import choose, fused
+from onchip.ops.context import Compute, ForwardContext
+from onchip.ops.fused import cpus, kernels, runtime
+from onchip.ops.fused.layout import Layout
+from onchip.ops.shapes import pad
 
 pytestmark = pytest.mark.skipif(not cpus.usable(), reason="needs Linux on x86-64 with AVX2")
-ALONE = Pass(Compute(alone=True), train=True)
+ALONE = ForwardContext(Compute(alone=True), train=True)
 SAME = (1, 1), (1, 1)
 SEEDS = range(int(os.environ.get("ONCHIP_TEST_SHAPES", 10)))
 
@@ -120,7 +120,7 @@ def test_a_kernel_refuses_arrays_that_it_was_not_written_for(cpu):
     ],
 )
 def test_only_float32_on_one_cpu_device_is_fused(compute):
-    assert choose.fusing((8, 56, 56, 64), (3, 3, 64, 64), 1, SAME, Pass(compute)) is None
+    assert choose.fusing((8, 56, 56, 64), (3, 3, 64, 64), 1, SAME, ForwardContext(compute)) is None
 
 
 def test_the_environment_turns_fusing_off(monkeypatch):
@@ -147,13 +147,13 @@ def test_the_handler_reads_the_structures_that_this_jaxlib_declares():
                 names.append(name.removeprefix("XLA_FFI_"))
         return names
 
-    assert f"#define XLA_FFI_API_MAJOR {handler.API_VERSION[0]}\n" in header
-    assert [words("Api")[word] for word in handler.API.values()] == list(handler.API)
+    assert f"#define XLA_FFI_API_MAJOR {runtime.API_VERSION[0]}\n" in header
+    assert [words("Api")[word] for word in runtime.API.values()] == list(runtime.API)
     frame = ["extension_start", "api", "ctx", "args.args", "rets.rets", "future"]
-    assert [words("CallFrame")[word] for word in handler.FRAME.values()] == frame
-    assert words("Buffer")[handler.BUFFER_DATA] == "data"
-    assert words("Metadata")[handler.METADATA_VERSION] == "api_version"
-    assert words("Metadata")[handler.METADATA_TRAITS] == "traits"
+    assert [words("CallFrame")[word] for word in runtime.FRAME.values()] == frame
+    assert words("Buffer")[runtime.BUFFER_DATA] == "data"
+    assert words("Metadata")[runtime.METADATA_VERSION] == "api_version"
+    assert words("Metadata")[runtime.METADATA_TRAITS] == "traits"
 
 
 def test_a_damaged_cached_kernel_is_compiled_again_and_runs_without_a_thread_pool(tmp_path):

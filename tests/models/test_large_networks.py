@@ -5,13 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
-from onchip.core.preprocess import Preprocess
-from onchip.models.build import build
-from onchip.models.classifier import with_classes
-from onchip.models.compute import Compute
-from onchip.models.vit import attend
+from onchip.core.images import ImageClass, Preprocess
+from onchip.models.architectures.vit import attend
+from onchip.models.registry import build, with_classes
+from onchip.ops.context import Compute
 from onchip.runs.model import Model, ModelCard
 
 TINY_VIT = {"width": 8, "depth": 2, "heads": 2, "mlp_width": 16, "patch": 4, "grid": 3}

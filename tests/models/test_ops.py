@@ -8,11 +8,11 @@ from agreeing import PLAIN, assert_agree, normal
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from onchip.models import ops
-from onchip.models.compute import Compute, Pass
-from onchip.models.ops import choose, fourier, patches, winograd
+from onchip import ops
+from onchip.ops import choose, fourier, patches, winograd
+from onchip.ops.context import Compute, ForwardContext
 
-CPU = Pass(Compute(), train=True)
+CPU = ForwardContext(Compute(), train=True)
 # Every example compiles a program, so there are few, and failures are not shrunk.
 few = settings(max_examples=5, phases=[Phase.generate])
 
@@ -98,7 +98,7 @@ def test_every_set_of_winograd_points(count):
 def test_evaluation_takes_smaller_winograd_tiles():
     layer = (8, 73, 73, 80), (3, 3, 80, 192), 1, ops.NO_PADDING
     assert choose.convolution(*layer, CPU) == ("winograd", 6)
-    assert choose.convolution(*layer, Pass(Compute())) == ("winograd", 4)
+    assert choose.convolution(*layer, ForwardContext(Compute())) == ("winograd", 4)
 
 
 def test_pooling_after_the_fourier_method():
@@ -115,7 +115,7 @@ def test_pooling_after_the_fourier_method():
 @pytest.mark.parametrize("compute", [Compute("gpu"), Compute("tpu"), Compute(plain=True)])
 def test_only_a_cpu_rewrites_convolutions(compute):
     shapes = (64, 14, 14, 32), (5, 5, 32, 64)
-    assert choose.convolution(*shapes, 1, ops.NO_PADDING, Pass(compute)).name == "lax"
+    assert choose.convolution(*shapes, 1, ops.NO_PADDING, ForwardContext(compute)).name == "lax"
 
 
 @few
@@ -189,13 +189,13 @@ def test_half_precision(platform, dtype):
 
     # The squares of these values overflow float16.
     x = jnp.asarray(300 * normal(4, 9, 9, 8), dtype)
-    tuned = Pass(Compute(platform, dtype), train=True)
+    tuned = ForwardContext(Compute(platform, dtype), train=True)
     assert_agree(block(tuned), block(PLAIN), x, normal(8), tolerance=0.03)
 
 
 def dropped(shape, rate, seed=0, **compute):
     def twice(key):
-        run = Pass(Compute(**compute), True, key)
+        run = ForwardContext(Compute(**compute), True, key)
         return [ops.dropout(jnp.ones(shape), rate, run) for _ in range(2)]
 
     return np.asarray(jax.jit(twice)(jax.random.key(seed)))
@@ -220,4 +220,4 @@ def test_dropout_masks_are_the_same_everywhere():
 
 def test_dropout_leaves_evaluation_alone():
     x = jnp.ones(3)
-    assert ops.dropout(x, 0.5, Pass(Compute())) is x
+    assert ops.dropout(x, 0.5, ForwardContext(Compute())) is x

@@ -10,7 +10,7 @@ from huggingface_hub import constants, errors
 from safetensors.numpy import save_file
 
 from onchip.core.errors import InputError
-from onchip.models.pretrained import is_pretrained, labels, load_pretrained
+from onchip.models.pretrained import is_pretrained, load_pretrained, source
 
 TIMM = {
     "architecture": "vit_tiny_patch16_224",
@@ -184,9 +184,9 @@ def test_what_counts_as_pretrained(tmp_path, monkeypatch):
 
 
 def test_imagenet_classes():
-    classes = labels.imagenet()
+    classes = source.imagenet_classes()
     assert len({c.id for c in classes}) == 1000 > len({c.name for c in classes})
     assert (classes[281].id, classes[281].name) == ("n02123045", "tabby")
-    assert labels.unnamed(1001)[1:] == labels.unnamed(1000) == classes
-    assert labels.named([f"{c.name}, a synonym" for c in classes]) == classes
-    assert labels.named([str(index) for index in range(1000)])[7].id == "7"
+    assert source.unnamed_classes(1001)[1:] == source.unnamed_classes(1000) == classes
+    assert source.named_classes([f"{c.name}, a synonym" for c in classes]) == classes
+    assert source.named_classes([str(index) for index in range(1000)])[7].id == "7"

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onchip.models.build import build
-from onchip.models.compute import Compute
 from onchip.models.pretrained import load_pretrained
+from onchip.models.registry import build
+from onchip.ops.context import Compute
 
 # The originals warn of their own deprecations.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

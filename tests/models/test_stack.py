@@ -8,11 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
-from onchip.core.preprocess import Preprocess
-from onchip.models.build import build
-from onchip.models.compute import Compute
+from onchip.core.images import ImageClass, Preprocess
+from onchip.models.registry import build
+from onchip.ops.context import Compute
 from onchip.runs.model import ModelCard
 
 LAYERS = [

@@ -7,7 +7,7 @@ from helpers import TINY_CNN, stripes_file, written
 
 import onchip
 from onchip.core.errors import Interrupted
-from onchip.training.journal import Journal
+from onchip.training.recorder import RunRecorder
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +32,7 @@ def at_step():
 
     @contextlib.contextmanager
     def block(step, action, kind="Trained"):
-        listen, waiting = Journal.listen, [action]
+        listen, waiting = RunRecorder.listen, [action]
 
         def listen_and_act(journal, event):
             listen(journal, event)
@@ -40,7 +40,7 @@ def at_step():
                 waiting.pop()()
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Journal, "listen", listen_and_act)
+            patch.setattr(RunRecorder, "listen", listen_and_act)
             yield
         assert not waiting
 

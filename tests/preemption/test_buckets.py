@@ -15,13 +15,13 @@ import pytest
 from helpers import free_port
 
 import onchip
-from onchip.core.bucket import Bucket, BucketError
 from onchip.core.errors import InputError, OnchipError
-from onchip.core.remote import local_copy
-from onchip.runs import lease
+from onchip.runs import mirror
 from onchip.runs.folder import Checkpoint, RunFolder, local_run
-from onchip.runs.lease import Lease, Superseded
+from onchip.runs.mirror import Lease, Superseded
 from onchip.runs.writer import claim
+from onchip.storage.bucket import Bucket, BucketError
+from onchip.storage.remote import local_copy
 
 s3fs = pytest.importorskip("s3fs")
 pytestmark = pytest.mark.skipif(not shutil.which("minio"), reason="needs `minio` on PATH")
@@ -82,7 +82,7 @@ def bucket(server):
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """Move to the machine of that name, whose cache is empty at first."""
-    monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.1)
+    monkeypatch.setattr(mirror, "RENEW_EVERY_S", 0.1)
     return lambda name: monkeypatch.setenv("ONCHIP_CACHE", str(tmp_path / name))
 
 
@@ -160,7 +160,7 @@ def test_what_an_outage_kept_from_the_bucket_is_sent_by_the_next_resume(bucket, 
 
 
 def test_a_stale_working_copy_yields_to_the_bucket(bucket, machine, outage, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRES_AFTER_S", 0.2)
+    monkeypatch.setattr(mirror, "EXPIRES_AFTER_S", 0.2)
     machine("first")
     with pytest.raises(OnchipError), claim(bucket.address, False) as run:
         run.write_record({})
@@ -188,7 +188,7 @@ def test_a_live_holder_keeps_its_lease(bucket, machine):
 
 def test_a_silent_holder_loses_its_lease_and_stops(tiny, at_step, bucket, machine, monkeypatch):
     machine("first")
-    monkeypatch.setattr(lease, "EXPIRES_AFTER_S", 0.1)
+    monkeypatch.setattr(mirror, "EXPIRES_AFTER_S", 0.1)
     monkeypatch.setattr(Lease, "_renew", lambda self: None)
     successor, before = Lease(bucket), {}
 
@@ -203,7 +203,7 @@ def test_a_silent_holder_loses_its_lease_and_stops(tiny, at_step, bucket, machin
 
 
 def test_of_several_newcomers_one_gets_the_lease(bucket, machine, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRES_AFTER_S", 0.5)
+    monkeypatch.setattr(mirror, "EXPIRES_AFTER_S", 0.5)
     bucket.write(".lease/7", b"its holder is dead")
 
     def wins(one):
@@ -248,7 +248,7 @@ def test_a_copy_that_was_cut_short_goes_on(bucket, tmp_path, monkeypatch, capsys
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("onchip.core.remote.CONNECTIONS", 1)
+        patch.setattr("onchip.storage.remote.CONNECTIONS", 1)
         patch.setattr(Bucket, "download", die_within_the_third)
         local_copy(bucket.address, tmp_path)
     assert files(local_copy(bucket.address, tmp_path)) == objects

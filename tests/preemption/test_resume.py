@@ -148,7 +148,7 @@ def test_the_timer_saves_without_a_signal(tiny, tmp_path, at_step):
 
 
 def test_a_signal_before_the_first_step_leaves_nothing(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("onchip.api.stretch.assemble", lambda *a, **k: signal.raise_signal(15))
+    monkeypatch.setattr("onchip.training.stretch.assemble", lambda *a, **k: signal.raise_signal(15))
     before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(Interrupted, match="before its first step"):
         tiny.train(tmp_path / "run")

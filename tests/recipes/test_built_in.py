@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from onchip.core.classes import ImageClass
-from onchip.models.build import build
-from onchip.models.compute import Compute
+from onchip.core.images import ImageClass
+from onchip.models.registry import build
+from onchip.ops.context import Compute
 from onchip.recipes import load, resolve
 from onchip.runs.model import ModelCard
 from onchip.training.flops import forward_flops

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onchip.core.errors import InputError
-from onchip.core.tables import from_table
+from onchip.core.validation import from_dict
 from onchip.recipes import load, resolve
 from onchip.recipes.recipe import Recipe
-from onchip.training.course import lay_out
+from onchip.training.schedule import schedule_phases
 
 TEXTS = [TINY_CNN, *map(load.read, load.names())]
 VALUE = re.compile(r'(?<== )("[^"]*"|[\w.+-]+|\[[^][{]*\])')
@@ -85,10 +85,10 @@ def follow(read, content):
     with contextlib.suppress(InputError):
         recipe = resolve.apply_flags(read(content), resolve.Flags(fine_tune=True), "cpu")
         resolve.preprocess_for(recipe.input, (8, 8, 3), None)
-        for course in lay_out(recipe.phase, 100, None):
+        for course in schedule_phases(recipe.phase, 100, None):
             assert course.first < course.next_evaluation(course.first) <= course.last
         stored = json.dumps(dataclasses.asdict(recipe), allow_nan=False)
-        assert from_table(Recipe, json.loads(stored), "run.json") == recipe
+        assert from_dict(Recipe, json.loads(stored), "run.json") == recipe
 
 
 @given(text=st.sampled_from(TEXTS), value=st.sampled_from(ODD), data=st.data())

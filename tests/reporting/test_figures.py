@@ -6,13 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onchip.core.classes import ImageClass
-from onchip.core.preprocess import Preprocess
-from onchip.models.build import build
-from onchip.models.compute import Compute
-from onchip.reporting import curves, pictures
+from onchip.core.images import ImageClass, Preprocess
+from onchip.models.registry import build
+from onchip.ops.context import Compute
+from onchip.reporting import charts, pictures
 from onchip.reporting.confusion import Confusion
-from onchip.reporting.lens import Lens
+from onchip.reporting.visualizer import Visualizer
 from onchip.runs.model import ModelCard
 from onchip.training import scores
 
@@ -22,7 +21,7 @@ FIGURES = st.floats(0, 2.0**100, width=32)
 @given(FIGURES, FIGURES)
 def test_ticks_are_few_and_span_the_values(a, b):
     low, high = sorted((a, b))
-    marks = curves.ticks(low, high)
+    marks = charts.ticks(low, high)
     slack = 1e-5 * (marks[1] - marks[0])
     assert 2 <= len(marks) <= 7
     assert marks[0] - slack <= low <= high <= marks[-1] + slack
@@ -31,7 +30,7 @@ def test_ticks_are_few_and_span_the_values(a, b):
 @given(st.lists(FIGURES, min_size=1, max_size=8), st.sampled_from([1, 500]))
 def test_any_curve_is_drawn_small_and_finite(values, repeats):
     values = values * repeats
-    drawn = curves.chart("Loss", [curves.Line("a", range(len(values)), values)], may_log=True)
+    drawn = charts.chart("Loss", [charts.Line("a", range(len(values)), values)], may_log=True)
     assert "nan" not in drawn
     assert len(drawn) < 8000
 
@@ -68,7 +67,7 @@ def lens_and_weights(architecture, options, side, head, flops=2e9):
         network_for=lambda compute: build(card, compute),
         to_input=lambda pixels: pixels / 255,
     )
-    return Lens(job), build(card, Compute()).init(0)
+    return Visualizer(job), build(card, Compute()).init(0)
 
 
 @pytest.mark.parametrize("head", ["logits", "sigmoid"])

@@ -18,8 +18,8 @@ from PIL import Image
 import onchip
 from onchip.core import notes
 from onchip.reporting import grid, progress
-from onchip.reporting.spreadsheet import to_csv
-from onchip.training.events import Evaluated, PhaseStarted, Trained
+from onchip.reporting.text import to_csv
+from onchip.training.callbacks import Evaluated, PhaseStarted, Trained
 
 
 def play(listen, steps, evaluate_every):

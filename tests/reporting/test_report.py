@@ -9,9 +9,9 @@ from helpers import command, stripes, written
 from PIL import Image
 
 import onchip
-from onchip.api import watchers
-from onchip.reporting.tensorboard import Log
-from onchip.training.events import Trained
+from onchip.reporting.tensorboard import TensorBoardLogger
+from onchip.training import watchers
+from onchip.training.callbacks import Trained
 
 SECTIONS = "result curves time confusion classes predictions mistakes problems settings".split()  # noqa: SIM905
 
@@ -115,7 +115,7 @@ def test_an_interrupted_run_has_a_report(tiny_recipe, tmp_path, monkeypatch):
         if isinstance(event, Trained) and event.step == 5:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(Log, "listen", interrupt)
+    monkeypatch.setattr(TensorBoardLogger, "listen", interrupt)
     with pytest.raises(onchip.Interrupted):
         onchip.train((stripes(96), stripes(30)), recipe=tiny_recipe, out=tmp_path, device="cpu")
     page = (tmp_path / "report.html").read_text("utf-8")
@@ -135,7 +135,7 @@ def test_no_failure_of_reporting_loses_the_run(tiny_recipe, tmp_path, monkeypatc
     def broken(*arguments):
         raise RuntimeError("out of ink")
 
-    monkeypatch.setattr(watchers.Log, "listen", broken)
+    monkeypatch.setattr(watchers.TensorBoardLogger, "listen", broken)
     monkeypatch.setattr(watchers.evidence, "gather", broken)
     monkeypatch.setattr(watchers, "report_page", broken)
     run = onchip.train((stripes(96), stripes(30)), recipe=tiny_recipe, out=tmp_path, device="cpu")

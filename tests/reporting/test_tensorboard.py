@@ -21,9 +21,9 @@ from hypothesis import strategies as st
 import onchip
 from onchip.api.board import logdir_spec, names
 from onchip.reporting import event_file
-from onchip.reporting.tensorboard import Log
+from onchip.reporting.tensorboard import TensorBoardLogger
 from onchip.runs.folder import RunFolder
-from onchip.training.events import Trained
+from onchip.training.callbacks import Trained
 
 loading = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
 tensor_util = pytest.importorskip("tensorboard.util.tensor_util")
@@ -72,7 +72,7 @@ def test_events_hold_the_run(odd_run):
 @pytest.mark.parametrize("checkpoint_at", [0, 12, 15])
 def test_events_go_on_after_a_resume(tiny_recipe, tmp_path, monkeypatch, checkpoint_at):
     """The run gets to step 22, and then loses every checkpoint after `checkpoint_at`."""
-    listen, stops = Log.listen, [checkpoint_at - 1, 21] if checkpoint_at else [21]
+    listen, stops = TensorBoardLogger.listen, [checkpoint_at - 1, 21] if checkpoint_at else [21]
 
     def interrupting(self, event):
         listen(self, event)
@@ -84,7 +84,7 @@ def test_events_go_on_after_a_resume(tiny_recipe, tmp_path, monkeypatch, checkpo
         data = stripes(96), stripes(30)
         onchip.train(data, recipe=tiny_recipe, out=tmp_path, resume=True, device="cpu")
 
-    monkeypatch.setattr(Log, "listen", interrupting)
+    monkeypatch.setattr(TensorBoardLogger, "listen", interrupting)
     while stops:
         with pytest.raises(onchip.Interrupted):
             train()

@@ -10,17 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onchip
-from onchip.api import arguments
-from onchip.api.saved import open_saved
+from onchip import config
 from onchip.core.errors import InputError
-from onchip.core.tables import from_table
+from onchip.core.validation import from_dict
+from onchip.models.loading import load_model
 from onchip.recipes.recipe import Recipe
 from onchip.recipes.resolve import Flags
 from onchip.reporting import summary
 from onchip.runs.folder import RunFolder
 from onchip.runs.writer import claim
 from onchip.training.clock import Clock
-from onchip.training.journal import Journal
+from onchip.training.recorder import RunRecorder
 
 GONE = object()
 ODD = [GONE, None, True, 0, -1, 0.5, 1e308, 10**400, float("nan"), "", "x", [], [0], {}, {"a": 1}]
@@ -82,16 +82,16 @@ def resume(run):
         shutil.copy(run.path / name, copy)
     with claim(copy, True) as writer:
         record = writer.record()
-        arguments.resumed(Flags(recipe=str(copy.with_name("tiny.toml"))), record)
-        from_table(Recipe, record["settings"], "run.json")
-        Journal(writer, record, 12, Clock(0.0), lambda: None)
+        config.resumed(Flags(recipe=str(copy.with_name("tiny.toml"))), record)
+        from_dict(Recipe, record["settings"], "run.json")
+        RunRecorder(writer, record, 12, Clock(0.0), lambda: None)
         writer.record()
 
 
 def read_in_every_way(run):
     for read in (
         resume,
-        lambda run: open_saved(run.path).run.splits()["train"],
+        lambda run: load_model(run.path).run.splits()["train"],
         lambda run: (summary.result_line(run.record()), summary.receipt_rows(run.record())),
         lambda run: onchip.report(run.path, out=run.path.with_name("page.html")),
         lambda run: onchip.compare(run.path, run.path.with_name("whole"), target_accuracy=0.5),
@@ -151,7 +151,7 @@ def test_damaged_pictures_for_the_report(run, data):
 def test_a_missing_file_is_named(run, name, tmp_path):
     copy = shutil.copytree(run.path, tmp_path / "run", ignore=shutil.ignore_patterns(name))
     with pytest.raises(InputError, match=f"{name} is missing"):
-        open_saved(copy).run.splits()
+        load_model(copy).run.splits()
 
 
 def test_a_wrong_value_is_named(run):

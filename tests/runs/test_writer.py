@@ -4,12 +4,12 @@ import sys
 import numpy as np
 import pytest
 
-from onchip.core import remote
-from onchip.core.bucket import Stored
 from onchip.core.errors import InputError
-from onchip.runs import tensors, versions
+from onchip.runs import formats
 from onchip.runs.folder import Checkpoint
 from onchip.runs.writer import claim
+from onchip.storage import remote
+from onchip.storage.bucket import Stored
 
 HOLDER = """
 import sys
@@ -80,12 +80,12 @@ def test_two_checkpoints_are_kept_and_strangers_are_left(tmp_path):
 
 def test_a_flipped_version_is_damage_and_a_real_one_is_not(tmp_path):
     path = tmp_path / "file"
-    path.write_bytes(tensors.encode({}, {}).replace(b": 1}", b": 3}"))
+    path.write_bytes(formats.encode_tensors({}, {}).replace(b": 1}", b": 3}"))
     with pytest.raises(InputError, match="checksum"):
-        tensors.read(path)
-    path.write_bytes(tensors.encode({"format": 3}, {}))
-    with pytest.raises(versions.NewerFormat):
-        tensors.read(path)
+        formats.read_tensors(path)
+    path.write_bytes(formats.encode_tensors({"format": 3}, {}))
+    with pytest.raises(formats.NewerFormat):
+        formats.read_tensors(path)
 
 
 def test_metrics_are_cut_to_before_the_checkpoints_evaluation(tmp_path, capsys):

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import onchip
-from onchip.runs import versions
+from onchip.runs import formats
 from onchip.runs.folder import RunFolder
 
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=range(1, versions.FORMAT + 1), autouse=True)
+@pytest.fixture(params=range(1, formats.FORMAT + 1), autouse=True)
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(HERE / f"format-{request.param}", tmp_path / "copy"))
 

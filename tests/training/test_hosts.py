@@ -13,14 +13,14 @@ import pytest
 from helpers import TINY_CNN, free_port, stripes_file, written
 
 import onchip
+from onchip.distributed import cluster
 from onchip.hardware.facts import Facts
-from onchip.hardware.hosts import roster
 from onchip.runs.folder import RunFolder
 
 # The command, but giving up on a silent host sooner.
 IMPATIENT = (
-    "import os; from onchip.hardware.hosts import lookout; from onchip.cli import main; "
-    "lookout.SILENCE_S = float(os.environ.get('SILENCE_S', lookout.SILENCE_S)); main()"
+    "import os; from onchip.distributed import heartbeat; from onchip.cli import main; "
+    "heartbeat.SILENCE_S = float(os.environ.get('SILENCE_S', heartbeat.SILENCE_S)); main()"
 )
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
@@ -59,7 +59,7 @@ def launch(tmp_path):
 
 def slurm_variables(index, tasks=2, nodes=2):
     values = (7, "127.0.0.1", tasks, index, index % (tasks // nodes), nodes)
-    return dict(zip((*roster.SLURM, "SLURM_STEP_NUM_NODES"), map(str, values), strict=True))
+    return dict(zip((*cluster.SLURM, "SLURM_STEP_NUM_NODES"), map(str, values), strict=True))
 
 
 def ended(process, status):
@@ -141,14 +141,14 @@ def test_one_hosts_error_reaches_the_other(launch):
 )
 def test_bad_host_flags_are_refused(flags, words):
     with pytest.raises(onchip.InputError, match=words):
-        roster.from_flags(*flags)
+        cluster.from_flags(*flags)
 
 
 def test_slurm_tasks_share_out_every_gpu_of_their_node():
-    assert roster.slurm_gpus(slurm_variables(1), 8) is None
-    assert roster.slurm_gpus(slurm_variables(3, tasks=4), 8) == [4, 5, 6, 7]
-    assert roster.slurm_gpus(slurm_variables(5, tasks=16), 8) == [5]
-    assert roster.slurm_gpus(slurm_variables(5, tasks=16), 1) is None
+    assert cluster.slurm_gpus(slurm_variables(1), 8) is None
+    assert cluster.slurm_gpus(slurm_variables(3, tasks=4), 8) == [4, 5, 6, 7]
+    assert cluster.slurm_gpus(slurm_variables(5, tasks=16), 8) == [5]
+    assert cluster.slurm_gpus(slurm_variables(5, tasks=16), 1) is None
 
 
 @pytest.mark.parametrize(("workers", "expected"), [("127.0.0.1,b,c", 3), ("localhost", None)])
@@ -159,5 +159,5 @@ def test_a_tpu_pod_is_found_from_its_worker_list(monkeypatch, workers, expected)
     monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", lambda key: ("", 404))
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", workers)
     monkeypatch.setenv("TPU_WORKER_ID", "2")
-    found = roster.found(Facts(tpu_chips=("v5e",) * 4), "tpu")
-    assert found == (expected and roster.Roster("127.0.0.1:8482", expected, 2))
+    found = cluster.detect(Facts(tpu_chips=("v5e",) * 4), "tpu")
+    assert found == (expected and cluster.ClusterSpec("127.0.0.1:8482", expected, 2))

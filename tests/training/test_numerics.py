@@ -11,15 +11,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onchip.models import whitening
+from onchip.inference.evaluate import Batch, batch_size_for
+from onchip.models import layers
 from onchip.recipes import load
 from onchip.recipes.recipe import Optimizer, Phase, Schedule
-from onchip.training import muon, scores, state
-from onchip.training.course import Course
-from onchip.training.evaluate import Batch, batch_size_for
-from onchip.training.feed import balanced
-from onchip.training.optimizers import transformation
-from onchip.training.order import Order
+from onchip.training import optim, scores, state
+from onchip.training.loader import BatchSampler, balanced
+from onchip.training.optim import transformation
+from onchip.training.schedule import PhaseSchedule
 
 
 def phase(**changes):
@@ -31,15 +30,15 @@ def phase(**changes):
 
 @given(st.integers(1, 60), st.integers(1, 40), st.integers(0, 2**32 - 1), st.integers(0, 30))
 def test_each_epoch_has_every_example_once_from_any_starting_step(examples, batch, seed, step):
-    rows = Order(examples, batch, seed, shuffle=True).rows(0, examples + step + 1)
+    rows = BatchSampler(examples, batch, seed, shuffle=True).rows(0, examples + step + 1)
     epochs = rows.ravel()[: examples * batch].reshape(batch, examples)
     assert (np.sort(epochs) == np.arange(examples)).all()
-    assert (Order(examples, batch, seed, shuffle=True).rows(step, 1) == rows[step]).all()
+    assert (BatchSampler(examples, batch, seed, shuffle=True).rows(step, 1) == rows[step]).all()
 
 
 @given(st.integers(1, 500), st.integers(1, 64), st.integers(1, 5))
 def test_a_phase_is_scored_once_an_epoch_and_at_its_end(examples, batch, epochs):
-    course = Course(phase(epochs=epochs, batch_size=batch), examples, first=7)
+    course = PhaseSchedule(phase(epochs=epochs, batch_size=batch), examples, first=7)
     scored = [step for step in range(7, course.last + 1) if course.evaluates_at(step)]
     assert len(scored) == epochs and scored[-1] == course.last
 
@@ -52,7 +51,7 @@ def test_an_evaluation_batch_divides_over_the_devices(examples, devices):
 
 
 def test_lenet_has_the_tutorials_steps_and_rates():
-    course = Course(load.load("mnist-lenet").phase[0], 55_000)
+    course = PhaseSchedule(load.load("mnist-lenet").phase[0], 55_000)
     assert course.length == 8_593
     rates = course.rates(0, course.length)
     assert rates[[0, 859, 860, -1]] == pytest.approx([0.01, 0.01, 0.0095, 0.01 * 0.95**9])
@@ -60,15 +59,15 @@ def test_lenet_has_the_tutorials_steps_and_rates():
 
 def test_one_cycle_rises_then_falls_and_max_steps_leaves_it_alone():
     cycle = phase(schedule=Schedule(rate=2, shape="linear", warmup=0.1), epochs=10)
-    rates = Course(cycle, 100).rates(0, 100)
+    rates = PhaseSchedule(cycle, 100).rates(0, 100)
     assert rates[[0, 9, 10, 55]] == pytest.approx([0.2, 2, 2, 1]) and 0 < rates[-1] < 0.03
-    assert (Course(cycle, 100, limit=20).rates(0, 20) == rates[:20]).all()
+    assert (PhaseSchedule(cycle, 100, limit=20).rates(0, 20) == rates[:20]).all()
 
 
 def test_the_rate_scales_with_the_batch_and_small_sets_get_their_minimum():
     scaled = phase(schedule=Schedule(rate=0.1, for_batch=256), batch_size=1024, min_steps=50)
-    assert Course(scaled, 2048).rates(0, 1)[0] == pytest.approx(0.4)
-    assert Course(scaled, 2048).length == 50
+    assert PhaseSchedule(scaled, 2048).rates(0, 1)[0] == pytest.approx(0.4)
+    assert PhaseSchedule(scaled, 2048).length == 50
 
 
 def follow(settings, gradients, name="w", shape=(3,), rate=0.1):
@@ -111,7 +110,7 @@ def test_shares_scale_the_weights_that_they_name():
 def test_muon_evens_out_singular_values_and_keeps_their_directions(shape):
     left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=shape), False)
     matrix = left * np.geomspace(1, 0.05, 6) @ right
-    core = left.T @ np.asarray(muon.orthogonalised(jnp.float32(matrix))) @ right.T
+    core = left.T @ np.asarray(optim.orthogonalised(jnp.float32(matrix))) @ right.T
     assert np.diag(core).min() > 0.6 and np.diag(core).max() < 1.25
     assert core == pytest.approx(np.diag(np.diag(core)), abs=1e-4)
 
@@ -121,15 +120,15 @@ def test_muon_turns_a_kernel_downhill_and_keeps_its_norm():
     moved = follow(Optimizer(name="muon"), [gradient], "dense1.kernel", (12, 4))
     assert np.linalg.norm(moved) == pytest.approx(np.sqrt(48))
     assert ((moved - 1) * gradient).sum() < 0
-    assert not muon.takes("classifier.kernel", gradient)
+    assert not optim._is_hidden_kernel("classifier.kernel", gradient)
 
 
 def test_whitening_leaves_patches_uncorrelated_with_unit_variance():
     images = np.random.default_rng(0).normal(size=(50, 9, 9, 2)).cumsum(1).cumsum(2)
-    kernel = whitening.fitted({whitening.KERNEL: np.empty((2, 2, 2, 16))}, lambda: images)
+    kernel = layers.fit_whitening({layers.KERNEL: np.empty((2, 2, 2, 16))}, lambda: images)
     numbers = ("NHWC", "HWIO", "NHWC")
     out = jax.lax.conv_general_dilated(
-        np.float32(images), kernel[whitening.KERNEL], (1, 1), "VALID", dimension_numbers=numbers
+        np.float32(images), kernel[layers.KERNEL], (1, 1), "VALID", dimension_numbers=numbers
     )
     rows = np.asarray(out).reshape(-1, 16)
     assert rows[:, :8].T @ rows[:, :8] / len(rows) == pytest.approx(np.eye(8), abs=0.01)

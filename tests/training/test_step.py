@@ -7,17 +7,18 @@ import numpy as np
 import pytest
 from helpers import TINY_CNN, stripes, written
 
-from onchip.api import arguments
-from onchip.api.assemble import assemble
+from onchip import config
 from onchip.hardware.select import select
-from onchip.training import evaluate, state
+from onchip.inference import evaluate
+from onchip.training import state
+from onchip.training.assemble import assemble
 from onchip.training.clock import Clock
 
 
 @pytest.fixture
 def job(tmp_path):
-    inputs = arguments.Inputs((stripes(96), stripes(37)), None, None, None, False, None)
-    flags = arguments.flags(recipe=written(tmp_path / "r.toml", TINY_CNN))
+    inputs = config.Inputs((stripes(96), stripes(37)), None, None, None, False, None)
+    flags = config.flags(recipe=written(tmp_path / "r.toml", TINY_CNN))
     return assemble(inputs, flags, select("cpu"), Clock(0)).job
 
 

@@ -10,22 +10,22 @@ from typing import Any, Literal
 
 import psutil
 
-from onchip.api import arguments
-from onchip.benchmarking import child, results, trials
-from onchip.benchmarking.rental import Rental
+from onchip import config
+from onchip.benchmarking import results, trials
+from onchip.benchmarking.prices import Rental
 from onchip.benchmarking.results import Row
-from onchip.benchmarking.trials import SUITE, Order, Race, Trial
+from onchip.benchmarking.trials import SUITE, TimeToAccuracy, Trial, TrialRequest
 from onchip.core import notes
 from onchip.core.errors import HardwareError, InputError, OnchipError
 from onchip.core.files import write_whole
-from onchip.core.preprocess import MAX_SIDE
-from onchip.core.tables import convert, require
+from onchip.core.images import MAX_SIDE
+from onchip.core.validation import convert, require
 from onchip.hardware.diagnose import diagnose
 from onchip.hardware.probe import probe
 from onchip.hardware.select import check_device
 from onchip.hardware.target import Precision
 from onchip.recipes.recipe import MAX_BATCH
-from onchip.runs import versions
+from onchip.runs import formats
 
 PathLike = str | os.PathLike[str]
 
@@ -70,7 +70,7 @@ def bench(
     counts = _counts("--devices", devices, 256)
     sides = _counts("--image-size", image_size, MAX_SIDE)
     race = _race(data, target_accuracy, epochs)
-    recipes = [arguments.flags(recipe=name, epochs=epochs).recipe for name in _listed(recipe)]
+    recipes = [config.flags(recipe=name, epochs=epochs).recipe for name in _listed(recipe)]
     rental, path, facts = Rental(price, instance, spot), _new_file(out), probe()
     platforms = trials.platforms(facts, device)
     with notes.collect() as remarks:
@@ -131,7 +131,7 @@ class _Session:
                     raise OnchipError("The budget ran out before it could start.")
                 notes.say(f"{position} {_title(trial, seed)}; {deadline - now:.0f} s left")
                 times = {"seconds": seconds, "started": now, "deadline": deadline}
-                found.append(child.run(Order(trial=trial, seed=seed, **times)))
+                found.append(trials.run(TrialRequest(trial=trial, seed=seed, **times)))
         except OnchipError as error:
             # A device that has worked can fail at one point of a sweep without ending the sweep.
             worked = any(row["measured"] and row["platform"] == trial.platform for row in rows)
@@ -154,8 +154,8 @@ class _Session:
 
     def _save(self) -> dict[str, Any]:
         self.document["elapsed_s"] = time.time() - self.started
-        write_whole(self.path, stored := versions.stamped(self.document))
-        return versions.opened(stored, str(self.path)) | {"path": str(self.path)}
+        write_whole(self.path, stored := formats.dump_json(self.document))
+        return formats.load_json(stored, str(self.path)) | {"path": str(self.path)}
 
     def _close(self) -> dict[str, Any] | None:
         """After a failure: keep what was measured, or leave no file in the way of the next try."""
@@ -199,7 +199,7 @@ def _title(trial: Trial, seed: int) -> str:
     return ", ".join(str(detail) for detail in details if detail)
 
 
-def _race(data: Any, accuracy: float | None, epochs: float | None) -> Race | None:
+def _race(data: Any, accuracy: float | None, epochs: float | None) -> TimeToAccuracy | None:
     if data is None and accuracy is None and epochs is None:
         return None
     if data is None or accuracy is None:
@@ -208,7 +208,7 @@ def _race(data: Any, accuracy: float | None, epochs: float | None) -> Race | Non
             "Give both, or leave out DATA and --epochs to time steps on synthetic images. "
             "A recipe is given as --recipe.",
         )
-    return Race(data=data, accuracy=results.checked_accuracy(accuracy), epochs=epochs)
+    return TimeToAccuracy(data=data, accuracy=results.checked_accuracy(accuracy), epochs=epochs)
 
 
 def _listed(given: Any) -> list[Any]:

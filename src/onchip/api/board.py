@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.tables import require
+from onchip.core.validation import require
 from onchip.reporting.event_file import PREFIX
 from onchip.reporting.page import TENSORBOARD
 from onchip.reporting.server import Board

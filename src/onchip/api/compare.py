@@ -9,7 +9,7 @@ from onchip.benchmarking import entries, results, stored, verdict
 from onchip.core.errors import InputError
 from onchip.core.files import write_whole
 from onchip.reporting import comparison
-from onchip.runs import versions
+from onchip.runs import formats
 
 PathLike = str | os.PathLike[str]
 
@@ -44,7 +44,7 @@ def compare(
     if not any(source.entries for source in read):
         reasons = [note for source in read for note in source.notes]
         raise InputError("None of these holds a measurement.", "\n".join(reasons[:6]))
-    found = {"format": versions.FORMAT, "kind": "comparison", **verdict.comparison(read)}
+    found = {"format": formats.FORMAT, "kind": "comparison", **verdict.comparison(read)}
     if target and target not in (group["target_accuracy"] for group in found["groups"]):
         found["notes"].append(f"Not every row was timed to {target:.2%}, so none is ranked by it.")
     for path, write in outputs:
@@ -80,7 +80,7 @@ def _output(given: PathLike) -> Path:
         raise InputError(f"{path} is not a plain file.", "Give the name of a file to write.")
     try:
         entries.load(path)
-    except versions.NewerFormat:
+    except formats.NewerFormat:
         pass
     except InputError:
         return path

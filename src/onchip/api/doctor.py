@@ -7,11 +7,11 @@ import threading
 from typing import Any
 
 import onchip
-from onchip.core.tables import require
+from onchip.core.validation import require
 from onchip.hardware import checkup
+from onchip.hardware.checkup import inventory
 from onchip.hardware.diagnose import diagnose, expected_platform, explain_checkup
 from onchip.hardware.facts import Facts
-from onchip.hardware.inventory import inventory
 from onchip.hardware.probe import probe
 from onchip.hardware.select import check_device
 from onchip.hardware.target import Platform

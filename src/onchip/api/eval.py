@@ -4,8 +4,8 @@ import contextlib
 import os
 from typing import Any
 
-from onchip.api import arguments
-from onchip.core.tables import require
+from onchip import config
+from onchip.core.validation import require
 from onchip.hardware.select import select
 from onchip.hardware.target import Target
 
@@ -34,22 +34,21 @@ def eval(
     float32 are compared. `model` is for a run of your own Flax module. `pixels`, `model_classes`
     and `model_config` say what a Keras file does not.
     """
-    inputs = arguments.Inputs(data, None, model, classes, strict, arguments.cache(cache))
+    inputs = config.Inputs(data, None, model, classes, strict, config.cache(cache))
     target, other = _targets(device, against, devices, precision)
     import jax
 
-    from onchip.api.agreement import agreement
-    from onchip.api.inference import infer
-    from onchip.interop.keras.assume import Hints
+    from onchip.inference.predictor import compare_devices, infer
+    from onchip.models.keras.assume import KerasHints
     from onchip.training.scores import per_class
 
-    hints = Hints(pixels=pixels, classes=model_classes, config=model_config)
+    hints = KerasHints(pixels=pixels, classes=model_classes, config=model_config)
     # Accelerators otherwise multiply float32 with fewer bits.
     with jax.default_matmul_precision("highest") if other else contextlib.nullcontext():
         found = infer(
             run, inputs, target, split=split, scoring=True, hints=hints, keep_logits=bool(other)
         )
-        compared = agreement(found, model, other) if other else None
+        compared = compare_devices(found, model, other) if other else None
     occurring, confusion = found.answers.confusion()
     return {
         "accuracy": found.answers.accuracy,

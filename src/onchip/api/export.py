@@ -6,16 +6,16 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onchip.api.destination import destination
 from onchip.core.errors import InputError, suggest
 from onchip.core.files import replacing
-from onchip.core.remote import is_address
 from onchip.hardware.probe import jax_is_live
 from onchip.hardware.select import select
-from onchip.runs import versions
+from onchip.runs import formats
+from onchip.storage.bucket import is_address
+from onchip.storage.destination import destination
 
 if TYPE_CHECKING:
-    from onchip.api.saved import Saved
+    from onchip.models.loading import LoadedModel
 
 FORMATS = ("onnx", "keras", "h5")
 
@@ -41,13 +41,15 @@ def export(
         select("cpu")
     import jax
 
-    from onchip.api.saved import open_saved
-    from onchip.interop.keras.assume import Hints
-    from onchip.interop.usage import usage
+    from onchip.exporting.usage import usage
+    from onchip.models.keras.assume import KerasHints
+    from onchip.models.loading import load_model
 
     # On an accelerator, float32 products would be rounded more than a faithful export differs.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        saved = open_saved(run, Hints(pixels=pixels, classes=model_classes, config=model_config))
+        saved = load_model(
+            run, KerasHints(pixels=pixels, classes=model_classes, config=model_config)
+        )
         card = saved.model.card
         if not card.classes:
             raise InputError(
@@ -80,7 +82,7 @@ def _format(to: str | None, out: str | os.PathLike[str] | None) -> str:
     return kind
 
 
-def _default_path(run: Any, saved: "Saved", kind: str) -> Path:
+def _default_path(run: Any, saved: "LoadedModel", kind: str) -> Path:
     """In the run's folder, where an earlier export gives way; else here, where nothing does."""
     if saved.run and not is_address(run):
         return saved.run.path / f"model.{kind}"
@@ -91,10 +93,10 @@ def _default_path(run: Any, saved: "Saved", kind: str) -> Path:
     return path
 
 
-def _write(saved: "Saved", module: Any, kind: str, path: Path) -> tuple[str, float]:
-    from onchip.api.saved import network_builder
-    from onchip.interop import verify
-    from onchip.models.compute import Compute
+def _write(saved: "LoadedModel", module: Any, kind: str, path: Path) -> tuple[str, float]:
+    from onchip.exporting import verify
+    from onchip.models.loading import network_builder
+    from onchip.ops.context import Compute
 
     model, card = saved.model, saved.model.card
     network_for = functools.cache(network_builder(card, module))
@@ -102,14 +104,14 @@ def _write(saved: "Saved", module: Any, kind: str, path: Path) -> tuple[str, flo
     # The scaling is inside the export, so what is left to do is the resizing.
     fitting = dataclasses.replace(card.preprocess, mean=(0.0,), std=(1.0,))
     about = {"classes": list(map(dataclasses.asdict, card.classes))}
-    metadata = versions.stamped(about | {"preprocess": dataclasses.asdict(fitting)}, indent=None)
+    metadata = formats.dump_json(about | {"preprocess": dataclasses.asdict(fitting)}, indent=None)
     if kind == "onnx":
-        from onchip.interop.onnx import write as onnx
+        from onchip.exporting import onnx
 
         onnx.write(model, network_for(Compute(plain=True)), metadata, path)
         exported, runtime = onnx.load(path)
     else:
-        from onchip.interop.keras import write as keras
+        from onchip.exporting import keras
 
         (keras.write_keras if kind == "keras" else keras.write_h5)(model, metadata, path)
         exported, runtime = keras.load(path, f".{kind}")

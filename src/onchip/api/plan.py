@@ -3,16 +3,16 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from onchip.api import arguments
+from onchip import config
 from onchip.benchmarking import prices
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.tables import require
+from onchip.core.validation import require
 from onchip.hardware import chips
-from onchip.hardware.absent import absent_tpu
+from onchip.planning.tpu_topology import tpu_topology
 
 if TYPE_CHECKING:
-    from onchip.training.job import Job
+    from onchip.training.job import TrainSetup
 
 PathLike = str | os.PathLike[str]
 
@@ -49,7 +49,7 @@ def plan(
             f"--target {target!r} is not a TPU slice.",
             "Give a generation and a size, such as v5e-1, v5e-8, v6e-4, v2-8, v3-8, v4-8 or v5p-8.",
         )
-    flags = arguments.flags(
+    flags = config.flags(
         recipe=recipe,
         model=model,
         val=val,
@@ -67,14 +67,14 @@ def plan(
     require(accumulate >= 1, "--accumulate", accumulate, "at least 1")
     offers = {kind: prices.lookup(target, spot=kind == "spot") for kind in ("on_demand", "spot")}
     with notes.collect() as remarks:
-        devices = absent_tpu(wanted.generation, wanted.chips, precision)
-        from onchip.api.outlined import outlined
+        devices = tpu_topology(wanted.generation, wanted.chips, precision)
         from onchip.hardware import compile_cache
+        from onchip.planning.dry_run import dry_run
 
-        inputs = arguments.Inputs(
+        inputs = config.Inputs(
             data, val, model, classes=None, strict=False, cache=None, model_classes=model_classes
         )
-        parts = outlined(inputs, flags, devices, accumulate)
+        parts = dry_run(inputs, flags, devices, accumulate)
         with compile_cache.paused():
             found = _measured(parts.job, wanted.chips, search)
     seconds = found["time_lower_bound_s"]
@@ -87,13 +87,13 @@ def plan(
     }
 
 
-def _measured(job: "Job", chip_count: int, search: bool) -> dict[str, Any]:
-    from onchip.training.forecast import forecast
-    from onchip.training.memory import Sizer
+def _measured(job: "TrainSetup", chip_count: int, search: bool) -> dict[str, Any]:
+    from onchip.planning.forecast import forecast
+    from onchip.training.memory import BatchSizeFinder
 
     target, limit = job.target, chips.memory_bytes(job.target)
     per_chip = len(target.devices) // chip_count
-    sizer = Sizer(job, limit)
+    sizer = BatchSizeFinder(job, limit)
     ahead = forecast(sizer)
     fits = ahead.need.within(limit)
     largest = too_large = parts = None

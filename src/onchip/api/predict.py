@@ -4,17 +4,17 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onchip.api import arguments
-from onchip.api.destination import destination
+from onchip import config
 from onchip.core.errors import InputError
 from onchip.core.files import write_whole
 from onchip.core.notes import say
-from onchip.core.tables import require
+from onchip.core.validation import require
 from onchip.hardware.select import select
-from onchip.reporting.spreadsheet import to_csv
+from onchip.reporting.text import to_csv
+from onchip.storage.destination import destination
 
 if TYPE_CHECKING:
-    from onchip.api.inference import Inference
+    from onchip.inference.predictor import Inference
 
 COLUMNS = ("path", "label", "confidence", "id", "truth", "correct")
 
@@ -54,12 +54,12 @@ def predict(
         grid.check_format(plot)
     data = images[0] if len(images) == 1 else list(images)
     # Each image is read once, so a cache would only cost time.
-    inputs = arguments.Inputs(data, None, model, classes, strict, "off")
+    inputs = config.Inputs(data, None, model, classes, strict, "off")
     target = select(device, count=devices, precision=precision)
-    from onchip.api.inference import infer
-    from onchip.interop.keras.assume import Hints
+    from onchip.inference.predictor import infer
+    from onchip.models.keras.assume import KerasHints
 
-    hints = Hints(pixels=pixels, classes=model_classes, config=model_config)
+    hints = KerasHints(pixels=pixels, classes=model_classes, config=model_config)
     found = infer(run, inputs, target, split=split, scoring=False, limit=limit, hints=hints)
     rows = found.readable
     predictions = [_prediction(found, row) for row in rows]

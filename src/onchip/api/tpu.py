@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from onchip.api import arguments
+from onchip import config
 from onchip.api.train import train
 from onchip.benchmarking.prices import check_usd
 from onchip.cloud import find, home, job, manage
@@ -16,11 +16,11 @@ from onchip.cloud.ledger import Ledger, Limits
 from onchip.cloud.node import check_bucket, check_word
 from onchip.cloud.order import PATH_OPTIONS, order
 from onchip.core.errors import InputError, suggest
-from onchip.core.remote import is_address
-from onchip.core.tables import require
+from onchip.core.validation import require
 from onchip.hardware.select import check_device
 from onchip.recipes.resolve import Flags
 from onchip.runs.folder import RunFolder
+from onchip.storage.bucket import is_address
 
 Result = dict[str, Any]
 DECIDED = ("instance", "coordinator", "hosts", "host_index")
@@ -105,7 +105,7 @@ def _run(
     flags, wanted = _flags(options), order(options)
     folder = home.choose(wanted.arguments) if out is None else Path(out).expanduser()
     _check_folder(folder, flags, resume)
-    wish = job.Wish(
+    wish = job.TpuRequest(
         name=name, type=type, spot=spot, zone=zone, project=project, price=price, bucket=bucket
     )
     limits = Limits(max_hours, max_cost)
@@ -137,8 +137,8 @@ def _training_options(given: dict[str, Any]) -> dict[str, Any]:
 def _check_model(model: Any) -> None:
     if model is None or is_address(model) or Path(model).expanduser().exists():
         return
-    from onchip.models.build import ARCHITECTURES
     from onchip.models.pretrained import is_pretrained
+    from onchip.models.registry import ARCHITECTURES
 
     if model not in ARCHITECTURES and not is_pretrained(os.fspath(model)):
         raise InputError(f"There is no model {model!r}.", suggest(str(model), ARCHITECTURES))
@@ -146,7 +146,7 @@ def _check_model(model: Any) -> None:
 
 def _flags(options: dict[str, Any]) -> Flags:
     names = {field.name for field in dataclasses.fields(Flags)}
-    return arguments.flags(**{name: value for name, value in options.items() if name in names})
+    return config.flags(**{name: value for name, value in options.items() if name in names})
 
 
 def _check_folder(folder: Path, flags: Flags, resume: bool) -> None:
@@ -164,6 +164,6 @@ def _check_folder(folder: Path, flags: Flags, resume: bool) -> None:
             for n in PATH_OPTIONS
             if n != "recipe" and isinstance(getattr(flags, n, None), str)
         }
-        arguments.resumed(dataclasses.replace(flags, **paths), record)
+        config.resumed(dataclasses.replace(flags, **paths), record)
     elif not ours and any(not entry.name.startswith(".") for entry in folder.glob("*")):
         raise InputError(f"{folder} holds other files.", "Give --out a new or empty folder.")

@@ -6,14 +6,13 @@ import os
 import time
 from typing import Any
 
-from onchip.api import arguments
-from onchip.api.teamwork import claimed
-from onchip.benchmarking.rental import Rental
+from onchip import config
+from onchip.benchmarking.prices import Rental
 from onchip.core import notes
 from onchip.core.errors import HardwareError, Interrupted
-from onchip.core.tables import require
-from onchip.hardware.hosts import roster
-from onchip.hardware.hosts.team import Team, joined_already
+from onchip.core.validation import require
+from onchip.distributed import cluster
+from onchip.distributed.group import ProcessGroup, joined_already
 from onchip.hardware.probe import probe
 from onchip.hardware.select import check_device, select
 from onchip.hardware.target import Target
@@ -21,6 +20,7 @@ from onchip.reporting.notebook import with_report
 from onchip.training.agreement import SharedSignals
 from onchip.training.clock import Clock
 from onchip.training.signals import Stop
+from onchip.training.teamwork import claimed
 
 PathLike = str | os.PathLike[str]
 
@@ -68,9 +68,9 @@ def train(
     that Keras's `load_data` returns. `model` may also be a `flax.nnx.Module` or a Keras model,
     which is left holding the trained weights. Every other argument is the flag of the same name.
     """
-    clock, team = Clock(time.perf_counter()), Team()
+    clock, team = Clock(time.perf_counter()), ProcessGroup()
     signals = SharedSignals(team)
-    flags = arguments.flags(
+    flags = config.flags(
         recipe=recipe,
         model=model,
         val=val,
@@ -88,20 +88,18 @@ def train(
         model_classes=model_classes,
         model_config=model_config,
     )
-    inputs = arguments.Inputs(
-        data, val, model, classes, strict, arguments.cache(cache), model_classes
-    )
+    inputs = config.Inputs(data, val, model, classes, strict, config.cache(cache), model_classes)
     require(accumulate >= 1, "--accumulate", accumulate, "at least 1")
     require(checkpoint_every >= 0, "--checkpoint-every", checkpoint_every, "at least 0")
     rental = Rental(price, instance, spot)
-    listed = roster.from_flags(coordinator, hosts, host_index)
+    listed = cluster.from_flags(coordinator, hosts, host_index)
     check_device(device)
-    finding = hosts is None and roster.may_be_found(probe(ask_driver=False), device)
+    finding = hosts is None and cluster.may_be_detected(probe(ask_driver=False), device)
 
     @functools.cache
     def start() -> Target:
         def join() -> None:
-            team.join(roster.found(probe(), device) if finding else listed)
+            team.join(cluster.detect(probe(), device) if finding else listed)
 
         # Nothing imports JAX before `select` has looked at the machine as it was.
         target = select(device, count=devices, precision=precision, before_backend=join)
@@ -115,11 +113,11 @@ def train(
             start()  # To learn which host writes the run. Alone, a refusal need not wait for JAX.
         writer, earlier = stack.enter_context(claimed(team, out, resume))
         if earlier:
-            flags = arguments.resumed(flags, earlier)
+            flags = config.resumed(flags, earlier)
             if earlier["status"] == "finished":
                 if not isinstance(data, str) or data != earlier["data"]["source"]:
                     target = start()
-                    from onchip.api.same_data import check_finished
+                    from onchip.training.resume import check_finished
 
                     check_finished(writer, earlier, inputs, flags, target)
                 notes.say(f"The run in {writer.location} has already finished.")
@@ -128,7 +126,7 @@ def train(
         try:
             with signals.held():  # An import that is cut short looks like a broken install.
                 target = start()
-                from onchip.api.stretch import Conditions, run_stretch
+                from onchip.training.stretch import Conditions, run_stretch
             signals.check()
             conditions = Conditions(
                 team=team,

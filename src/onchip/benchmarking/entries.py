@@ -9,8 +9,9 @@ from typing import Any
 
 from onchip.benchmarking import results, stored
 from onchip.core.errors import InputError
-from onchip.runs import schema, versions
+from onchip.runs import formats
 from onchip.runs.folder import METRICS, RECORD, RunFolder, local_run
+from onchip.runs.record import checked_record
 from onchip.training import receipt
 
 MAX_BYTES = 64 << 20
@@ -78,8 +79,8 @@ def load(given: str | os.PathLike[str]) -> tuple[dict[str, Any], RunFolder | Non
     if len(raw) > MAX_BYTES:
         raise InputError(f"{name} is over 64 MiB, too large for a result.", stored.WANTED)
     try:
-        document = versions.opened(raw, name)
-    except versions.NewerFormat:
+        document = formats.load_json(raw, name)
+    except formats.NewerFormat:
         raise
     except InputError as error:
         raise InputError(error.cause, stored.WANTED) from None
@@ -87,7 +88,7 @@ def load(given: str | os.PathLike[str]) -> tuple[dict[str, Any], RunFolder | Non
         return stored.checked(stored.Result, document, name), None
     if "receipt" not in document:
         raise InputError(f"{name} is neither a run nor a result of `bench`.", stored.WANTED)
-    record = stored.checked(stored.Run, schema.checked_record(raw, name), name)
+    record = stored.checked(stored.Run, checked_record(raw, name), name)
     whole = path.name == RECORD and (path.parent / METRICS).is_file()
     return record, RunFolder(path.parent) if whole else None
 
@@ -117,7 +118,7 @@ def from_run(
     if record["receipt"] is None:
         return Source([], [f"{name} is left out: no device has taken a step of it yet."])
     stretches, notes = record["receipt"]["stretches"], []
-    speaker = receipt.speaker(stretches)
+    speaker = receipt.main_attempt(stretches)
     if record["status"] != "finished":
         notes.append(f"{name} has not finished: it is {record['status']}.")
     if len(used := dict.fromkeys(map(_hardware, stretches))) > 1:
@@ -196,7 +197,7 @@ def _to_target(name: str, record: dict[str, Any], folder: RunFolder, target: flo
     )
 
 
-def _mean_price(stretches: list[receipt.Stretch], seconds: float) -> float | None:
+def _mean_price(stretches: list[receipt.Attempt], seconds: float) -> float | None:
     """Over the run's first `seconds`."""
     weighted, counted = 0.0, 0.0
     for one in stretches:
@@ -207,7 +208,7 @@ def _mean_price(stretches: list[receipt.Stretch], seconds: float) -> float | Non
     return weighted / counted if counted else None
 
 
-def _hardware(stretch: receipt.Stretch) -> str:
+def _hardware(stretch: receipt.Attempt) -> str:
     return f"{stretch['device_count']} x {stretch['device_name']}"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import onchip
 from onchip.benchmarking.trials import Trial
-from onchip.core.tables import require
+from onchip.core.validation import require
 from onchip.hardware import host
 from onchip.hardware.facts import Facts
 

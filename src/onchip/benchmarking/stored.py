@@ -3,7 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from onchip.core.errors import InputError
-from onchip.core.tables import convert, require
+from onchip.core.validation import convert, require
 
 WANTED = "Give run folders, their run.json files, or files that `onchip bench` wrote."
 LEARNING = ("optimizer", "schedule", "loss", "average", "epochs", "steps")

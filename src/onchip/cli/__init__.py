@@ -10,24 +10,10 @@ from typing import Annotated
 import typer
 
 import onchip
-from onchip.cli import (
-    bench,
-    board,
-    check,
-    compare,
-    doctor,
-    eval,
-    export,
-    plan,
-    predict,
-    recipe,
-    report,
-    tpu,
-    train,
-)
-from onchip.core.abandon import leave
+from onchip.cli import bench, check, doctor, export, inference, plan, report, tpu, train
 from onchip.core.allocator import keep_large_blocks
 from onchip.core.errors import Interrupted
+from onchip.core.shutdown import exit_now
 
 app = typer.Typer(
     help="Train image classifiers on a CPU, GPU or TPU, and prove which one did the work.",
@@ -39,17 +25,17 @@ app = typer.Typer(
 )
 for command in (
     train.train,
-    eval.eval,
-    predict.predict,
+    inference.eval,
+    inference.predict,
     check.check,
     doctor.doctor,
     plan.plan,
     bench.bench,
-    compare.compare,
+    bench.compare,
     report.report,
-    board.board,
+    report.board,
     export.export,
-    recipe.recipe,
+    train.recipe,
 ):
     app.command()(command)
 app.add_typer(tpu.tpu, name="tpu")
@@ -83,5 +69,7 @@ def main() -> None:
     except SystemExit as ending:
         compiling = any(t.name.startswith("onchip-compile") for t in threading.enumerate())
         if ending.code == Interrupted.exit_status and compiling:
-            leave(Interrupted.exit_status)  # Python would wait minutes for the compiler to finish.
+            exit_now(
+                Interrupted.exit_status
+            )  # Python would wait minutes for the compiler to finish.
         raise

@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from onchip.core.abandon import reported_by
 from onchip.core.errors import InputError, OnchipError
 from onchip.core.notes import printable, say
+from onchip.core.shutdown import reported_by
 
 Result = dict[str, Any]
 BAD_PATH = (errno.EACCES, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
@@ -162,3 +162,31 @@ def echo_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: in
             c + g if i < left else g + c for i, (c, g) in enumerate(zip(line, gaps, strict=True))
         ]
         print("  ".join(cells).rstrip())
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"For a Keras file: {text}", show_default=False)
+
+
+PixelsOption = Annotated[
+    str | None, _option("SCALE", "its input: 0..1, 0..255, -1..1, imagenet, caffe or MEAN/STD.")
+]
+ModelClassesOption = Annotated[
+    str | None, _option("FILE|A,B", "the class of each output, in order.")
+]
+ModelConfigOption = Annotated[
+    str | None, _option("JSON|RECIPE", "the layers, if it holds weights alone.")
+]
+
+
+PriceOption = Annotated[
+    float | None,
+    typer.Option(metavar="USD", help="What this machine costs an hour.", show_default=False),
+]
+InstanceOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Take the price of g4dn.xlarge, v5e-8, etc.", show_default=False
+    ),
+]
+SpotOption = Annotated[bool, typer.Option("--spot", help="Take the instance's spot price.")]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 import onchip
-from onchip.cli import common, keras
+from onchip.cli import common
 from onchip.cli.common import Result, echo
 
 
@@ -20,9 +20,9 @@ def export(
         str | None,
         typer.Option(metavar="FILE", help="Default: in the run's folder.", show_default=False),
     ] = None,
-    pixels: keras.PixelsOption = None,
-    model_classes: keras.ClassesOption = None,
-    model_config: keras.ConfigOption = None,
+    pixels: common.PixelsOption = None,
+    model_classes: common.ModelClassesOption = None,
+    model_config: common.ModelConfigOption = None,
     as_json: common.JsonOption = False,
     debug: common.DebugOption = False,
 ) -> None:

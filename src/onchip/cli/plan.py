@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import onchip
-from onchip.cli import common, keras
+from onchip.cli import common
 from onchip.cli.common import Result, echo_row, fraction_or_path, option
 
 
@@ -25,9 +25,9 @@ def plan(
     fine_tune: Annotated[bool | None, typer.Option(help="As for train.")] = None,
     from_scratch: Annotated[bool, typer.Option("--from-scratch", help="As for train.")] = False,
     precision: common.PrecisionOption = "auto",
-    pixels: keras.PixelsOption = None,
-    model_classes: keras.ClassesOption = None,
-    model_config: keras.ConfigOption = None,
+    pixels: common.PixelsOption = None,
+    model_classes: common.ModelClassesOption = None,
+    model_config: common.ModelConfigOption = None,
     search: Annotated[
         bool, typer.Option(help="Find the largest batch that fits, with a few more compiles.")
     ] = True,
@@ -69,7 +69,7 @@ def _show(result: Result) -> None:
 
 def _rows(result: Result) -> Iterator[tuple[str, str]]:
     from onchip.reporting.summary import dollars, hourly
-    from onchip.reporting.units import duration
+    from onchip.reporting.text import duration
     from onchip.training.memory import gibibytes
 
     hosts = f" on {result['hosts']} hosts" * (result["hosts"] > 1)

@@ -180,7 +180,7 @@ def _show_change(result: Result) -> None:
 
 
 def _show_run(result: Result) -> None:
-    from onchip.reporting.units import duration
+    from onchip.reporting.text import duration
 
     if result.get("dry_run"):
         send, commands = result["send"], result["commands"]
@@ -194,7 +194,7 @@ def _show_run(result: Result) -> None:
             echo(f"  {step}")
         return
     if result.get("result"):
-        train._show(result)
+        train._show_run(result)
     if used := result["tpu"]:
         cost = "" if used["usd"] is None else f", about ${used['usd']:,.2f}"
         left = f"; it is now {used['left']}" if used["left"] else ""

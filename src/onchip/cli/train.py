@@ -1,12 +1,12 @@
-"""`onchip train`."""
+"""`onchip train` and `onchip recipe`."""
 
 from typing import Annotated
 
 import typer
 
 import onchip
-from onchip.cli import common, keras, rental
-from onchip.cli.common import Result, echo, echo_row, fraction_or_path, option
+from onchip.cli import common
+from onchip.cli.common import Result, echo, echo_row, echo_table, fraction_or_path, option
 
 
 def train(
@@ -48,9 +48,9 @@ def train(
     from_scratch: Annotated[
         bool, typer.Option("--from-scratch", help="Start from untrained weights.")
     ] = False,
-    pixels: keras.PixelsOption = None,
-    model_classes: keras.ClassesOption = None,
-    model_config: keras.ConfigOption = None,
+    pixels: common.PixelsOption = None,
+    model_classes: common.ModelClassesOption = None,
+    model_config: common.ModelConfigOption = None,
     cache: common.CacheOption = None,
     accumulate: Annotated[int, option("N", "Take each batch in N parts, to save memory.")] = 1,
     checkpoint_every: Annotated[
@@ -64,9 +64,9 @@ def train(
     ] = None,
     hosts: Annotated[int | None, option("N", "How many hosts train together.")] = None,
     host_index: Annotated[int | None, option("N", "Which of them this is, from 0.")] = None,
-    price: rental.PriceOption = None,
-    instance: rental.InstanceOption = None,
-    spot: rental.SpotOption = False,
+    price: common.PriceOption = None,
+    instance: common.InstanceOption = None,
+    spot: common.SpotOption = False,
     as_json: common.JsonOption = False,
     debug: common.DebugOption = False,
 ) -> None:
@@ -108,13 +108,13 @@ def train(
             hosts=hosts,
             host_index=host_index,
         ),
-        _show,
+        _show_run,
         as_json=as_json,
         debug=debug,
     )
 
 
-def _show(record: Result) -> None:
+def _show_run(record: Result) -> None:
     from onchip.reporting.summary import receipt_rows, result_line
 
     echo_row("Result", result_line(record))
@@ -123,3 +123,22 @@ def _show(record: Result) -> None:
         echo("Receipt")
     for heading, text in rows:
         echo_row(f"  {heading}", text)
+
+
+def recipe(
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="Print this recipe's TOML.")
+    ] = None,
+    as_json: common.JsonOption = False,
+    debug: common.DebugOption = False,
+) -> None:
+    """List the recipes, or print one to copy and change."""
+
+    def show(result: Result) -> None:
+        recipes = result["recipes"]
+        if name is None:
+            echo_table(("recipe", "what it is"), ((r["name"], r["summary"]) for r in recipes), 2)
+        else:
+            print(recipes[0]["toml"], end="")
+
+    common.run_command(lambda: onchip.recipe(name), show, as_json=as_json, debug=debug)

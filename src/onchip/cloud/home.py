@@ -13,7 +13,7 @@ from onchip.cloud.ledger import Ledger
 from onchip.cloud.vm import parcel
 from onchip.core.errors import InputError
 from onchip.core.notes import warn
-from onchip.runs import folder, tensors
+from onchip.runs import folder, formats
 from onchip.runs.folder import RunFolder
 from onchip.runs.writer import CHECKPOINTS_KEPT, DEFAULT_PARENT, LOCK
 
@@ -95,7 +95,7 @@ def _sound(staged: Path, name: str) -> bool:
     """Whether a file is as onchip wrote it, which the parcel's checksum cannot tell."""
     try:
         if name == folder.MODEL or parcel.step_of(name):
-            tensors.read(staged / name)
+            formats.read_tensors(staged / name)
     except InputError:
         warn(f"{name} is damaged on the VM, and was not copied.")
         return False

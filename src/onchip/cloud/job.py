@@ -15,16 +15,16 @@ from onchip.cloud import find, gcloud, home, lease
 from onchip.cloud.ledger import RESERVE_S, Ledger, Limits
 from onchip.cloud.manage import Result, price_line
 from onchip.cloud.node import GONE, Address, Node, service_type
-from onchip.cloud.order import Order, inputs
+from onchip.cloud.order import RemoteJob, inputs
 from onchip.cloud.session import Session
 from onchip.core.errors import InputError, OnchipError
 from onchip.core.notes import say
-from onchip.reporting.units import duration
+from onchip.reporting.text import duration
 from onchip.runs.folder import RunFolder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Wish:
+class TpuRequest:
     """The flags that choose the TPU."""
 
     name: str | None
@@ -37,7 +37,7 @@ class Wish:
 
 
 def run(
-    order: Order, folder: Path, wish: Wish, limits: Limits, *, dry_run: bool, detach: bool
+    order: RemoteJob, folder: Path, wish: TpuRequest, limits: Limits, *, dry_run: bool, detach: bool
 ) -> Result:
     ledger = Ledger.read(folder)
     if home.finished(folder) and not (ledger and ledger.hold):
@@ -65,7 +65,9 @@ def run(
     return _result(folder, ledger, session)
 
 
-def _choose(wish: Wish, order: Order, earlier: Ledger | None) -> tuple[Ledger, Node | None]:
+def _choose(
+    wish: TpuRequest, order: RemoteJob, earlier: Ledger | None
+) -> tuple[Ledger, Node | None]:
     scope = find.scope(wish.project, wish.zone)
     job = earlier.job if earlier else uuid.uuid4().hex[:12]
     type = wish.type and service_type(wish.type)
@@ -105,7 +107,7 @@ def _check_fits(node: Node, type: str | None, spot: bool, job: str) -> None:
         raise lease.beyond_repair(node)
 
 
-def _check_same(ledger: Ledger, order: Order, wish: Wish, folder: Path) -> None:
+def _check_same(ledger: Ledger, order: RemoteJob, wish: TpuRequest, folder: Path) -> None:
     address = ledger.address
     pairs = [
         (order.arguments, ledger.arguments),
@@ -126,7 +128,7 @@ def _check_same(ledger: Ledger, order: Order, wish: Wish, folder: Path) -> None:
         )
 
 
-def _quote(ledger: Ledger, wish: Wish, limits: Limits) -> None:
+def _quote(ledger: Ledger, wish: TpuRequest, limits: Limits) -> None:
     listed = prices.lookup(ledger.type, spot=ledger.spot)
     source = None
     if wish.price is not None:
@@ -152,7 +154,7 @@ def _quote(ledger: Ledger, wish: Wish, limits: Limits) -> None:
     say(f"Limit: {limits.nearest(ledger)} leaves {duration(max(0, left))}{most}.")
 
 
-def _rehearsal(ledger: Ledger, node: Node | None, order: Order, folder: Path) -> Result:
+def _rehearsal(ledger: Ledger, node: Node | None, order: RemoteJob, folder: Path) -> Result:
     address, found = ledger.address, inputs(order)
     ours = node is None or node.job == ledger.job
     create = gcloud.creation(address, ledger.type, ledger.spot, ledger.job)

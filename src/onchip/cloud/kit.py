@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import onchip
-from onchip.runs.versions import FORMAT
+from onchip.runs.formats import FORMAT
 
 PACKAGE = Path(__file__).parents[1]
 PINNED = ("jax", "flax", "optax")

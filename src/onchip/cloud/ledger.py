@@ -9,8 +9,8 @@ from typing import Literal
 from onchip.cloud.node import Address, check_bucket, check_word
 from onchip.cloud.vm.parcel import LEDGER
 from onchip.core.files import write_whole
-from onchip.core.tables import from_table, require
-from onchip.runs import versions
+from onchip.core.validation import from_dict, require
+from onchip.runs import formats
 
 RESERVE_S = 300.0
 """Kept back from the limits, for saving, copying and deleting."""
@@ -48,12 +48,12 @@ class Ledger:
         path = folder / LEDGER
         if not path.is_file():
             return None
-        table = versions.opened(path.read_bytes(), str(path))
+        table = formats.load_json(path.read_bytes(), str(path))
         del table["format"]
-        return from_table(cls, table, str(path))
+        return from_dict(cls, table, str(path))
 
     def write(self, folder: Path) -> None:
-        write_whole(folder / LEDGER, versions.stamped(dataclasses.asdict(self)))
+        write_whole(folder / LEDGER, formats.dump_json(dataclasses.asdict(self)))
 
     def spent(self) -> tuple[float, float]:
         """Seconds and dollars. Time that nobody watched counts as billed."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from onchip.benchmarking import prices
 from onchip.core.errors import InputError
-from onchip.core.tables import require
+from onchip.core.validation import require
 
 LABEL = "onchip-job"
 """On every TPU that onchip creates. Its value is the id of the job that it was created for."""

@@ -14,11 +14,11 @@ from typing import Any
 from onchip.cloud.vm import parcel
 from onchip.core.errors import InputError
 from onchip.core.notes import warn
-from onchip.core.remote import is_address
 from onchip.data.examples import Files
 from onchip.data.sources import builtin, open_data, tree
 from onchip.recipes import load
 from onchip.runs.folder import RunFolder
+from onchip.storage.bucket import is_address
 
 MAX_BYTES = 40 * 10**9
 """A worker's disk has 100 GB, and holds the files twice while it unpacks them."""
@@ -30,7 +30,7 @@ KERAS_FILES = (".keras", ".h5", ".hdf5")
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class RemoteJob:
     arguments: tuple[str, ...]
     folder: str
     """Where the working directory lies in the copied tree."""
@@ -46,7 +46,7 @@ class Inputs:
     version: str
 
 
-def order(options: Mapping[str, Any]) -> Order:
+def order(options: Mapping[str, Any]) -> RemoteJob:
     """`options` are the arguments of `train` that were given, `data` among them."""
     folder, values, paths = _copied(Path.cwd()), dict(options), {}
     for name, value in options.items():
@@ -64,7 +64,7 @@ def order(options: Mapping[str, Any]) -> Order:
         paths["pretrained"] = path
     data = values.pop("data")
     flags = [_flag(name, value) for name, value in sorted(values.items())]
-    return Order((*flags, "--", os.fspath(data)), folder, paths, ("tpu", *sorted(extras)))
+    return RemoteJob((*flags, "--", os.fspath(data)), folder, paths, ("tpu", *sorted(extras)))
 
 
 def _local(name: str, value: Any) -> Path | None:
@@ -90,7 +90,7 @@ def _copied(path: Path) -> str:
     return "/".join(filter(None, ["".join(filter(str.isalnum, first)), *rest]))
 
 
-def inputs(order: Order) -> Inputs:
+def inputs(order: RemoteJob) -> Inputs:
     """Reads the data's index too: a mistake in it should not cost a TPU's start."""
     files, sizes = {}, {}
     for option, top in order.paths.items():

@@ -11,7 +11,7 @@ from onchip.cloud import backup, gcloud, home, lease, setup
 from onchip.cloud.gcloud import GcloudError
 from onchip.cloud.ledger import Ledger, Limits
 from onchip.cloud.node import GONE
-from onchip.cloud.order import Order
+from onchip.cloud.order import RemoteJob
 from onchip.cloud.vm import parcel
 from onchip.cloud.workers import Reply, Workers
 from onchip.core.errors import HardwareError, InputError, Interrupted, OnchipError
@@ -23,17 +23,17 @@ TRIES = 4
 T = TypeVar("T")
 
 
-class Setback(Exception):
+class RetryableError(Exception):
     """Training ended early for a reason that a restart may cure."""
 
 
-class OutOfTouch(OnchipError):
+class TpuUnreachable(OnchipError):
     """The TPU cannot be reached. It may well be training, so it is left alone."""
 
 
 class Session:
     def __init__(
-        self, ledger: Ledger, limits: Limits, order: Order, folder: Path, scratch: Path
+        self, ledger: Ledger, limits: Limits, order: RemoteJob, folder: Path, scratch: Path
     ) -> None:
         self.ledger, self.lease = ledger, lease.Lease(ledger, folder)
         self.restarts = 0
@@ -54,7 +54,7 @@ class Session:
                 self._interrupt()
         except Exception as error:
             # Failing to reach the service is no reason to stop a TPU that may be training.
-            if not (self.ledger.unsaved and isinstance(error, OutOfTouch | GcloudError)):
+            if not (self.ledger.unsaved and isinstance(error, TpuUnreachable | GcloudError)):
                 self._release()
             raise
         if not detach or not self.ledger.unsaved:
@@ -66,7 +66,7 @@ class Session:
             before = self._step
             try:
                 return self._stretch(detach)
-            except Setback as setback:
+            except RetryableError as setback:
                 say(str(setback))
                 fruitless = fruitless + 1 if self.restarts and self._step == before else 0
                 if fruitless == MAX_RESTARTS:
@@ -92,7 +92,7 @@ class Session:
         except GcloudError as error:
             if not self.restarts:
                 raise
-            raise Setback(error.cause) from error
+            raise RetryableError(error.cause) from error
         self._heard, self._ended = time.time(), False
         workers = self._persist(lambda: self._setup.connect(node, ledger))
         state = self._persist(lambda: workers.ask(0, "status")) if ledger.unsaved else None
@@ -139,7 +139,7 @@ class Session:
 
     def _judge(self, workers: Workers, ending: Reply | None) -> None:
         if ending is None:
-            raise Setback(f"{self._name} was restarted or stopped while it trained.")
+            raise RetryableError(f"{self._name} was restarted or stopped while it trained.")
         status, error = ending["status"], ending["error"] or {}
         if home.finished(self._folder) and status != HardwareError.exit_status:
             if self.ledger.hold != "created":
@@ -147,7 +147,7 @@ class Session:
                     workers.ask_all("clean")
             return
         if ending["asked"]:
-            raise Setback(f"Training on {self._name} has reached its deadline.")
+            raise RetryableError(f"Training on {self._name} has reached its deadline.")
         with contextlib.suppress(GcloudError):
             _show_other_workers(workers)
         cause = error.get("cause", f"Training ended with status {status}.")
@@ -156,7 +156,7 @@ class Session:
                 raise kind(f"On {self._name}: {cause}", error.get("fix", ""))
         # On a pod, the loss of one worker ends the others with an error.
         if status < 0 or status == Interrupted.exit_status or workers.node.workers > 1:
-            raise Setback(cause)
+            raise RetryableError(cause)
         raise OnchipError(f"On {self._name}: {cause}", error.get("fix", ""))
 
     def _persist(self, act: Callable[[], T]) -> T:
@@ -183,9 +183,9 @@ class Session:
             )
         if state in GONE:
             self._salvage()
-            raise Setback(f"{self._name} was {state.lower()}. {self._saved()}")
+            raise RetryableError(f"{self._name} was {state.lower()}. {self._saved()}")
         if state != "READY":
-            raise Setback(f"{self._name} is {state}.")
+            raise RetryableError(f"{self._name} is {state}.")
 
     def _salvage(self) -> None:
         """The TPU has gone."""
@@ -203,7 +203,7 @@ class Session:
                 f"The run could not be copied from {self._name}, so nothing was deleted.\n{cause}",
                 "Repeat the command to copy it.",
             )
-        return OutOfTouch(
+        return TpuUnreachable(
             f"Lost touch with {self._name}, which may still be training, and still bills.\n{cause}",
             "Repeat the command to re-attach.",
         )
@@ -212,7 +212,9 @@ class Session:
         say(f"Saving the run and letting {self._name} go. A second Ctrl-C leaves it billing.")
         if self.ledger.unsaved and (node := gcloud.describe(self.ledger.address)):
             workers = Workers(node, self.ledger.job)
-            with contextlib.suppress(GcloudError, Setback):  # Then the copy counts as unchecked.
+            with contextlib.suppress(
+                GcloudError, RetryableError
+            ):  # Then the copy counts as unchecked.
                 workers.ask_all("halt")
                 self._follow(workers)
         if not home.finished(self._folder):

@@ -7,7 +7,7 @@ from pathlib import Path
 from onchip.cloud import backup, gcloud, kit
 from onchip.cloud.ledger import Ledger
 from onchip.cloud.node import Node
-from onchip.cloud.order import Inputs, Order, inputs
+from onchip.cloud.order import Inputs, RemoteJob, inputs
 from onchip.cloud.vm import parcel
 from onchip.cloud.workers import Workers
 from onchip.core.notes import say
@@ -17,7 +17,7 @@ ABANDONED_S = 600.0
 
 
 class Setup:
-    def __init__(self, order: Order, folder: Path, scratch: Path) -> None:
+    def __init__(self, order: RemoteJob, folder: Path, scratch: Path) -> None:
         self._order, self._folder, self._scratch = order, folder, scratch
         self._wheel = kit.wheel()
 

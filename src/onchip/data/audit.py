@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onchip.core import notes
+from onchip.core.progress import first_few
 from onchip.data import duplicates
 from onchip.data.dataset import Dataset, Problem, is_labelled
 from onchip.data.examples import Arrays, Examples
-from onchip.data.progress import some
 from onchip.data.scan import fact_type
 from onchip.data.stock import survey
 
@@ -54,7 +54,9 @@ def _of_classes(dataset: Dataset) -> Iterator[Problem]:
     names, counted = class_names(dataset), counts(dataset)
     for split, row in counted.items():
         if absent := [name for name, count in zip(names, row, strict=True) if not count]:
-            yield Problem(dataset.source, "missing_class", f"{split} has none of {some(absent)}")
+            yield Problem(
+                dataset.source, "missing_class", f"{split} has none of {first_few(absent)}"
+            )
     train = counted.get("train", np.zeros(0, int))
     present = np.flatnonzero(train)
     if not counted or ("train" in counted and len(present) < 2):

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onchip.core.augmentation import Augmentation
-from onchip.core.preprocess import Preprocess
-from onchip.hardware.fusion import apart_on_cpu
+from onchip.core.images import Augmentation, Preprocess
+from onchip.hardware.fusion import no_fusion_on_cpu
 
 CROP_TRIES = 10
 # One draw of random numbers serves a whole batch, because each further draw is slow to compile.
@@ -109,11 +108,11 @@ def _weights(positions: jax.Array, step: jax.Array, side: int) -> jax.Array:
 def _sample(image: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
     """One picture, read bilinearly at the given positions."""
     # A channel at a time: a loop whose innermost axis is the three channels is not vectorised.
-    blend = apart_on_cpu(functools.partial(_blend, image.shape[-1]))
+    blend = no_fusion_on_cpu(functools.partial(_blend, image.shape[-1]))
     return jnp.stack(blend(*_neighbours(image, rows, columns)), axis=-1)
 
 
-@apart_on_cpu
+@no_fusion_on_cpu
 def _neighbours(
     image: jax.Array, rows: jax.Array, columns: jax.Array
 ) -> tuple[list[jax.Array], jax.Array, jax.Array]:

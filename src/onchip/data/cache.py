@@ -23,10 +23,10 @@ import numpy as np
 import PIL
 
 from onchip.core import notes
-from onchip.core.preprocess import Preprocess
+from onchip.core.images import Preprocess
+from onchip.core.progress import format_bytes, progress
 from onchip.data.dataset import Problem
 from onchip.data.examples import Files, text_id
-from onchip.data.progress import amount, progress
 from onchip.data.scan import fact_type, scan
 
 FORMAT = 1
@@ -43,7 +43,7 @@ def require_room(folder: Path, needed: int) -> None:
     """Leave as much again free, up to a gigabyte, for checkpoints and everything else."""
     free = shutil.disk_usage(folder).free
     if needed + min(needed, SPARE_BYTES) > free:
-        raise NoRoom(f"{amount(needed)} are needed and {amount(free)} are free")
+        raise NoRoom(f"{format_bytes(needed)} are needed and {format_bytes(free)} are free")
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onchip.core import notes
-from onchip.core.classes import ImageClass, natural_key
 from onchip.core.errors import InputError
+from onchip.core.images import ImageClass, natural_key
 from onchip.data import decode
 from onchip.data.examples import UNLABELLED, Arrays, Examples
 

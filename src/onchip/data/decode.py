@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from onchip.core.preprocess import Preprocess
+from onchip.core.images import Preprocess
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 1_000_000_000

@@ -11,18 +11,16 @@ import numpy as np
 import xxhash
 
 from onchip.core import notes
-from onchip.core.augmentation import Augmentation
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir
-from onchip.core.preprocess import MAX_SIDE, Preprocess
-from onchip.core.tables import require
+from onchip.core.images import MAX_SIDE, Augmentation, ImageClass, Preprocess
+from onchip.core.progress import first_few
+from onchip.core.validation import require
 from onchip.data import split
 from onchip.data.dataset import SPLITS, Dataset, Problem, in_order, is_labelled
 from onchip.data.examples import Files
-from onchip.data.progress import some
 from onchip.data.skipped import Skipped
-from onchip.data.stock import Stocked, stock
+from onchip.data.stock import BuiltStore, build_store
 from onchip.data.store import Store
 
 # Random crops come from a picture this much larger than the input: 320 pixels for 224.
@@ -55,7 +53,7 @@ def prepare(
     group_by: str | None = None,
     strict: bool = False,
     cache: Path | Literal["off"] | None = None,
-    stock: Callable[..., Stocked] = stock,
+    stock: Callable[..., BuiltStore] = build_store,
 ) -> Prepared:
     """Stores for the splits of `dataset`. The splits depend on the data and `seed` alone.
 
@@ -127,7 +125,7 @@ def _with_val(dataset: Dataset, val: Dataset) -> Dataset:
     if dataset.classes and (matches < 0).all():
         raise InputError(
             f"{val.source} has none of the classes of {dataset.source}: "
-            f"it has {some([c.name for c in val.classes])}.",
+            f"it has {first_few([c.name for c in val.classes])}.",
             "Name the classes alike in both.",
         )
     theirs = [
@@ -173,7 +171,9 @@ def _require_classes(dataset: Dataset, labels: np.ndarray, warn: bool = True) ->
         )
     if warn and len(present) < len(counts):
         absent = [c.name for c, count in zip(dataset.classes, counts, strict=True) if not count]
-        notes.warn(f"These classes have no training images, so cannot be learnt: {some(absent)}.")
+        notes.warn(
+            f"These classes have no training images, so cannot be learnt: {first_few(absent)}."
+        )
 
 
 def _share(dataset: Dataset, asked: float | None, need_val: bool) -> float:
@@ -203,7 +203,7 @@ def _whole(preprocess: Preprocess, native: tuple[int, int, int] | None) -> Prepr
 
 
 def _held_out(
-    train: Stocked,
+    train: BuiltStore,
     classes: Sequence[ImageClass],
     share: float,
     pick: str,
@@ -227,7 +227,7 @@ def _held_out(
             "Add different images to each class, or give --val PATH.",
         )
     if lacking := np.setdiff1d(store.labels, store.labels[held]).tolist():
-        names = some([classes[label].name for label in lacking])
+        names = first_few([classes[label].name for label in lacking])
         notes.warn(f"Too few different images to validate these classes: {names}.")
     return held
 

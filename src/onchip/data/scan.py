@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from onchip.core.preprocess import Preprocess
+from onchip.core.images import Preprocess
 from onchip.data import decode
 from onchip.data.dataset import Problem
 from onchip.data.examples import Arrays, Examples, Files, content_id

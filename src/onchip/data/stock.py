@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from onchip.core import notes
-from onchip.core.preprocess import Preprocess
+from onchip.core.images import Preprocess
+from onchip.core.progress import progress
 from onchip.data import decode
 from onchip.data.cache import Cache, NoRoom
 from onchip.data.dataset import Problem, is_labelled
 from onchip.data.examples import Arrays, Examples, Files, content_id
-from onchip.data.progress import progress
 from onchip.data.scan import fact_type, scan
 from onchip.data.skipped import Skipped
 from onchip.data.store import Store
@@ -25,14 +25,14 @@ MAX_MEMORY_BYTES = 256 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
-class Stocked:
+class BuiltStore:
     store: Store
     facts: np.ndarray | None = None
     """Of each row of the store, if the images were decoded."""
     problems: list[Problem] = dataclasses.field(default_factory=list)
 
 
-def stock(
+def build_store(
     examples: Examples,
     rows: np.ndarray,
     preprocess: Preprocess,
@@ -40,18 +40,18 @@ def stock(
     cache: Path | None,
     skipped: Skipped,
     thumbnails: bool = False,
-) -> Stocked:
+) -> BuiltStore:
     """A store of those `rows` that can be read. With `thumbnails`, their facts allow comparing."""
     small = len(rows) * math.prod(preprocess.shape) <= MAX_MEMORY_BYTES
     if isinstance(examples, Arrays):
         if _fits_already(examples, preprocess):
-            return Stocked(_as_it_is(examples).take(rows))
+            return BuiltStore(_as_it_is(examples).take(rows))
         if small:
             return _in_memory(examples, rows, preprocess)
-        return Stocked(_streamed(examples, preprocess, skipped).take(rows))
+        return BuiltStore(_streamed(examples, preprocess, skipped).take(rows))
     if len(rows) > MAX_SCANNED:
         notes.note(f"{len(rows):,} images are too many to decode first, so they are streamed.")
-        return Stocked(_streamed(examples, preprocess, skipped).take(rows))
+        return BuiltStore(_streamed(examples, preprocess, skipped).take(rows))
     if small and not is_labelled(examples):
         return _in_memory(examples, rows, preprocess)
     if cache is not None:
@@ -66,7 +66,7 @@ def stock(
             )
     store = _streamed(examples, preprocess, skipped).take(rows)
     if not thumbnails:
-        return Stocked(store)
+        return BuiltStore(store)
     facts, problems = survey(examples, rows)
     return _readable(store, facts, problems)
 
@@ -82,11 +82,11 @@ def survey(files: Files, rows: np.ndarray) -> tuple[np.ndarray, list[Problem]]:
     return facts, problems
 
 
-def _readable(store: Store, facts: np.ndarray, problems: list[Problem]) -> Stocked:
+def _readable(store: Store, facts: np.ndarray, problems: list[Problem]) -> BuiltStore:
     ids = _spread(facts["id"], store.rows, len(store.examples))
     good = np.flatnonzero(facts["aspect"] > 0)
     store = dataclasses.replace(store, identify=ids.__getitem__)
-    return Stocked(store.take(good), facts[good] if problems else facts, problems)
+    return BuiltStore(store.take(good), facts[good] if problems else facts, problems)
 
 
 def _spread(values: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
@@ -130,7 +130,7 @@ def _decoded(
     return pixels, facts, problems
 
 
-def _in_memory(examples: Examples, rows: np.ndarray, preprocess: Preprocess) -> Stocked:
+def _in_memory(examples: Examples, rows: np.ndarray, preprocess: Preprocess) -> BuiltStore:
     pixels, facts, problems = _decoded(examples, rows, preprocess, show=True)
     slots = _spread(np.arange(len(rows)), rows, len(examples))
     store = Store(
@@ -145,7 +145,7 @@ def _in_memory(examples: Examples, rows: np.ndarray, preprocess: Preprocess) -> 
     return _readable(store, facts, problems)
 
 
-def _cached(cache: Cache, files: Files, rows: np.ndarray, preprocess: Preprocess) -> Stocked:
+def _cached(cache: Cache, files: Files, rows: np.ndarray, preprocess: Preprocess) -> BuiltStore:
     cached = cache.fill(rows)
     pixels = cached.pixels
     slots, aspects, ids = (

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def apart(*static: int) -> Callable[[Function], Function]:
+def no_fusion(*static: int) -> Callable[[Function], Function]:
     """Keep a function's arguments and results in memory. `static` numbers its other arguments.
 
     This is only a hint: results are the same if a compiler ignores it.
@@ -35,15 +35,15 @@ def apart(*static: int) -> Callable[[Function], Function]:
     return decorate
 
 
-@apart(2)
+@no_fusion(2)
 def product(left: ArrayLike, right: ArrayLike, axes: int) -> jax.Array:
     """Sum over the last `axes` axes of `left` and the first of `right`."""
     return jnp.tensordot(left, right, axes)
 
 
-def apart_on_cpu(function: Function) -> Function:
+def no_fusion_on_cpu(function: Function) -> Function:
     """`apart` for code that also runs on accelerators, whose compilers know what to fuse."""
-    hinted = apart()(function)
+    hinted = no_fusion()(function)
 
     @functools.wraps(function)
     def chosen(*arguments: Any) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 
 from onchip.core.errors import InputError
-from onchip.models.compute import Compute
 from onchip.models.network import Extras, Network
+from onchip.ops.context import Compute
 from onchip.runs.model import ModelCard, Weights
 
 

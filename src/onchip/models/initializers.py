@@ -11,7 +11,7 @@ Initializer = Callable[[np.random.Generator, Shape], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class Blank:
+class ParamSpec:
     """A weight that has not been drawn yet, so that building a network costs no memory."""
 
     shape: Shape

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from onchip.core.errors import InputError
-from onchip.models.compute import Compute, Pass
+from onchip.ops.context import Compute, ForwardContext
 from onchip.runs.model import Head, Weights
 
 Extras = dict[str, jax.Array]
@@ -71,7 +71,7 @@ def from_module(module: Any, head: Head, compute: Compute) -> Network:
         values = params | state
         variables = {path: type(blank)(values[_name(path)]) for path, blank in templates}
         live = nnx.merge(graph, nnx.from_flat_state(variables))
-        run = Pass(compute, train, key)
+        run = ForwardContext(compute, train, key)
         outputs = live(images.astype(compute.dtype), run)
         changed = nnx.to_flat_state(nnx.state(live, nnx.Not(nnx.Param)))
         return outputs.astype(jnp.float32), run.extras, {_name(p): v[...] for p, v in changed}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onchip.core.errors import InputError, suggest
-from onchip.core.tables import convert, from_table
+from onchip.core.validation import convert, from_dict
 from onchip.recipes.recipe import Recipe
 
 FOLDER = Path(__file__).parent
@@ -32,7 +32,7 @@ def names() -> list[str]:
 
 
 def load(recipe: str) -> Recipe:
-    return from_table(Recipe, table(recipe), f"Recipe {recipe}")
+    return from_dict(Recipe, table(recipe), f"Recipe {recipe}")
 
 
 def table(recipe: str) -> dict[str, Any]:

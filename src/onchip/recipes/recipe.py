@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any, Literal
 
-from onchip.core.augmentation import Augmentation
 from onchip.core.errors import InputError
-from onchip.core.tables import require
+from onchip.core.images import Augmentation
+from onchip.core.validation import require
 from onchip.runs.model import Head
 
 MAX_BATCH = 65_536

@@ -4,10 +4,9 @@ import dataclasses
 from dataclasses import replace
 from typing import Protocol
 
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
+from onchip.core.images import ImageClass, Preprocess
 from onchip.core.notes import note
-from onchip.core.preprocess import Preprocess
 from onchip.recipes.recipe import Input, Phase, Recipe
 
 SMALL_SIDE = 64

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from onchip.reporting.summary import dollars, hardware, hourly
-from onchip.reporting.units import duration, percent
+from onchip.reporting.text import duration, percent
 
 Row = dict[str, Any]
 Table = tuple[list[str], list[list[str]]]

@@ -7,11 +7,11 @@ from typing import Any
 from markupsafe import Markup
 
 from onchip.core.notes import printable
-from onchip.reporting import html, spreadsheet
+from onchip.reporting import html
 from onchip.reporting.benchmark import Columns, Row, Table, figure, ranged, tabulate
 from onchip.reporting.charts import Bar, bars
 from onchip.reporting.summary import dollars
-from onchip.reporting.units import duration, percent
+from onchip.reporting.text import duration, percent, to_csv
 
 TEXT_COLUMNS = 2
 """The first columns hold names, and are set to the left."""
@@ -96,7 +96,7 @@ def _plain(text: str) -> str:
 def csv(comparison: Row) -> bytes:
     """One line a row, with plain numbers. An unknown figure is an empty cell."""
     lines = [_flat(group, row) for group in comparison["groups"] for row in group["rows"]]
-    return spreadsheet.to_csv(list(lines[0]), [list(line.values()) for line in lines])
+    return to_csv(list(lines[0]), [list(line.values()) for line in lines])
 
 
 def _flat(group: Row, row: Row) -> Row:

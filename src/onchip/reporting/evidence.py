@@ -6,10 +6,10 @@ import numpy as np
 
 from onchip.core import notes
 from onchip.reporting import pictures
-from onchip.reporting.lens import Lens
+from onchip.reporting.visualizer import Visualizer
 from onchip.runs.model import Model
-from onchip.training.job import Job
-from onchip.training.scores import Answers
+from onchip.training.job import TrainSetup
+from onchip.training.scores import EvalResult
 
 if TYPE_CHECKING:
     from onchip.data.store import Store
@@ -20,7 +20,9 @@ MISTAKES = (12, 8, 4)
 FREE_FLOPS, FLOPS_A_SECOND = 3e10, 1e9
 
 
-def gather(job: Job, model: Model, answers: Answers, lens: Lens, seconds: float) -> dict[str, Any]:
+def gather(
+    job: TrainSetup, model: Model, answers: EvalResult, lens: Visualizer, seconds: float
+) -> dict[str, Any]:
     """`seconds` is how long the run has taken."""
     stores: dict[str, Any] = dict(job.stores)
     train, scored, classes = stores["train"], stores[job.result_split], len(job.card.classes)
@@ -52,7 +54,7 @@ def _spread(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _cards(
-    store: "Store", answers: Answers, rows: np.ndarray
+    store: "Store", answers: EvalResult, rows: np.ndarray
 ) -> tuple[list[dict[str, Any]], np.ndarray]:
     pixels: np.ndarray = store.read(rows).pixels if len(rows) else np.empty(0)
     cards = [
@@ -70,7 +72,11 @@ def _cards(
 
 
 def _add_heat(
-    cards: list[dict[str, Any]], lens: Lens, model: Model, pixels: np.ndarray, classes: np.ndarray
+    cards: list[dict[str, Any]],
+    lens: Visualizer,
+    model: Model,
+    pixels: np.ndarray,
+    classes: np.ndarray,
 ) -> None:
     parts = (slice(start, start + lens.batch) for start in range(0, len(cards), lens.batch))
     try:

@@ -9,11 +9,11 @@ from markupsafe import Markup
 from onchip.core import notes
 from onchip.core.errors import InputError
 from onchip.reporting import charts, summary
+from onchip.reporting.charts import Line, chart
 from onchip.reporting.confusion import Confusion
-from onchip.reporting.curves import Line, chart
 from onchip.reporting.html import render
-from onchip.reporting.units import duration
-from onchip.runs import versions
+from onchip.reporting.text import duration
+from onchip.runs import formats
 from onchip.runs.folder import Record, RunFolder
 
 EVIDENCE, TENSORBOARD = "report.json", "tensorboard"
@@ -54,10 +54,10 @@ def flattened(settings: Any, name: str = "") -> Iterator[tuple[str, str]]:
 def _evidence(run: RunFolder) -> dict[str, Any] | None:
     path = run.path / EVIDENCE
     try:
-        return versions.opened(path.read_bytes(), str(path))
+        return formats.load_json(path.read_bytes(), str(path))
     except FileNotFoundError:
         return None
-    except versions.NewerFormat:
+    except formats.NewerFormat:
         raise
     except InputError as error:
         notes.warn(f"{error.cause} The report goes without its pictures.")

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 
 from onchip.core.notes import say
-from onchip.reporting.units import duration
-from onchip.training.events import Evaluated, Event, Extracted, Listener, PhaseStarted, Trained
+from onchip.reporting.text import duration
+from onchip.training.callbacks import Evaluated, Event, Extracted, Listener, PhaseStarted, Trained
 
 LINE_EVERY_S = 10.0
 MAX_EVALUATION_LINES = 20

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from onchip.reporting.units import duration, flops
+from onchip.reporting.text import duration, flops
 from onchip.runs.folder import Record
 
 ACTIVITIES = {

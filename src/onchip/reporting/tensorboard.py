@@ -11,14 +11,14 @@ import numpy as np
 from onchip.core import notes
 from onchip.reporting import event_file, pictures
 from onchip.reporting.event_file import EventFile, histogram, scalar
-from onchip.reporting.lens import Lens
 from onchip.reporting.page import TENSORBOARD, flattened
+from onchip.reporting.visualizer import Visualizer
 from onchip.runs.folder import Record, RunFolder
 from onchip.runs.model import Weights
+from onchip.training.callbacks import Evaluated, Event, PhaseStarted, Trained, Weighed
 from onchip.training.clock import Clock
-from onchip.training.events import Evaluated, Event, PhaseStarted, Trained, Weighed
-from onchip.training.feed import Source
-from onchip.training.job import Job
+from onchip.training.job import TrainSetup
+from onchip.training.loader import ExampleSource
 
 MAX_SNAPSHOTS = 20
 INPUTS_SHOWN = 32
@@ -28,8 +28,10 @@ COMPILE_SECONDS_A_WEIGHT = 0.02
 """A rough price of the lens's program, which grows with the number of layers."""
 
 
-class Log:
-    def __init__(self, run: RunFolder, record: Record, job: Job, lens: Lens, clock: Clock) -> None:
+class TensorBoardLogger:
+    def __init__(
+        self, run: RunFolder, record: Record, job: TrainSetup, lens: Visualizer, clock: Clock
+    ) -> None:
         self._folder, self._record = run.path / TENSORBOARD, record
         self._job, self._lens, self._clock = job, lens, clock
         self._files: dict[str, EventFile] = {}
@@ -114,7 +116,7 @@ class Log:
         self._files["held out"].write(step, *values)
 
 
-def _some(source: Source, count: int) -> np.ndarray:
+def _some(source: ExampleSource, count: int) -> np.ndarray:
     return source.read(np.linspace(0, len(source) - 1, min(count, len(source)), dtype=int))[0]
 
 

@@ -9,9 +9,11 @@ from typing import Any
 
 from onchip.core.errors import InputError
 from onchip.core.notes import warn
-from onchip.core.remote import is_address, local_copy
-from onchip.runs import lease, model_file, schema, tensors, versions
+from onchip.runs import formats, mirror, model
 from onchip.runs.model import Model
+from onchip.runs.record import checked_record, checked_row
+from onchip.storage.bucket import is_address
+from onchip.storage.remote import local_copy
 
 RECORD = "run.json"
 MODEL = "model.safetensors"
@@ -32,7 +34,7 @@ ENTRIES = (
 )
 """All that a run puts in its folder. Anything else there is the user's."""
 CHECKPOINT_NAME = re.compile(r"step-[0-9]{10}\.safetensors")
-_OF_TRAINING = {CHECKPOINTS, lease.FOLDER}
+_OF_TRAINING = {CHECKPOINTS, mirror.LEASE_FOLDER}
 
 Record = dict[str, Any]
 
@@ -50,7 +52,7 @@ class Checkpoint:
 
     step: int
     header: dict[str, Any]
-    tensors: tensors.Tensors
+    tensors: formats.Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +70,11 @@ class RunFolder:
         return os.path.isfile(self.path / RECORD)  # noqa: PTH113 (Path's raises on a long name)
 
     def record(self) -> Record:
-        return schema.checked_record(self._bytes(RECORD), self._shown(RECORD))
+        return checked_record(self._bytes(RECORD), self._shown(RECORD))
 
     def as_result(self, record: Record) -> Record:
         """`record` as `train` returns it: what `run.json` holds, and where that is."""
-        return versions.opened(versions.stamped(record | {"path": self.location}), RECORD)
+        return formats.load_json(formats.dump_json(record | {"path": self.location}), RECORD)
 
     def model(self) -> Model:
         if not (self.path / MODEL).is_file() and (status := self.record()["status"]) != "finished":
@@ -80,13 +82,13 @@ class RunFolder:
                 f"The run in {self.location} has no model: its status is {status}.",
                 "Finish it by repeating its train command with --resume.",
             )
-        return model_file.read(self.path / MODEL)
+        return model.read_model(self.path / MODEL)
 
-    def splits(self) -> tensors.Tensors:
+    def splits(self) -> formats.Tensors:
         """The identities of the images in each split."""
-        ids = tensors.read(self.path / SPLITS)[1]
+        ids = formats.read_tensors(self.path / SPLITS)[1]
         if "train" not in ids:
-            raise InputError(f"{self._shown(SPLITS)} holds no splits.", versions.RESTORE)
+            raise InputError(f"{self._shown(SPLITS)} holds no splits.", formats.RESTORE)
         return ids
 
     def metrics(self) -> Iterator[dict[str, Any]]:
@@ -95,7 +97,7 @@ class RunFolder:
         damaged = []
         for number, line in enumerate(lines, start=1):
             try:
-                yield schema.checked_row(line)
+                yield checked_row(line)
             except ValueError:
                 if line.strip() and number < len(lines):  # A kill can cut the last line short.
                     damaged.append(number)
@@ -112,10 +114,10 @@ class RunFolder:
         """The newest one that is whole. Damaged ones are named."""
         for path in reversed(self.checkpoints()):
             try:
-                header, state = tensors.read(path)
+                header, state = formats.read_tensors(path)
                 if "step" not in header:
                     raise InputError(f"{path} is not a checkpoint.")
-            except versions.NewerFormat:
+            except formats.NewerFormat:
                 raise
             except InputError as error:
                 cause = error.cause.replace(str(self.path), self.location)
@@ -132,5 +134,5 @@ class RunFolder:
             return (self.path / name).read_bytes()
         except OSError as error:
             raise InputError(
-                f"{self._shown(name)} cannot be read: {error.strerror}.", versions.RESTORE
+                f"{self._shown(name)} cannot be read: {error.strerror}.", formats.RESTORE
             ) from None

@@ -1,11 +1,13 @@
-"""A trained model: its weights, and a card that says how to build and feed it."""
+"""A trained model, its card, and the `model.safetensors` file that holds both."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, Literal
 
-from onchip.core.classes import ImageClass
-from onchip.core.preprocess import Preprocess
-from onchip.core.tables import require
+from onchip.core.errors import InputError
+from onchip.core.images import ImageClass, Preprocess
+from onchip.core.validation import from_dict, require
+from onchip.runs import formats
 
 Head = Literal["logits", "softmax", "sigmoid"]
 """What a network returns: a logit a class, a probability a class, or the logit of class 1 of 2."""
@@ -44,3 +46,18 @@ class Model:
     """What the optimiser changes."""
     state: Weights
     """What the forward pass changes, such as BatchNorm statistics."""
+
+
+def encode_model(model: Model) -> bytes:
+    weights = formats.add_prefix("params", model.params) | formats.add_prefix("state", model.state)
+    return formats.encode_tensors({"card": dataclasses.asdict(model.card)}, weights)
+
+
+def read_model(path: Path) -> Model:
+    header, weights = formats.read_tensors(path)
+    if "card" not in header:
+        raise InputError(f"{path} is not a model.", "Give a run folder or its model.safetensors.")
+    card = from_dict(ModelCard, header["card"], str(path))
+    return Model(
+        card, formats.strip_prefix("params", weights), formats.strip_prefix("state", weights)
+    )

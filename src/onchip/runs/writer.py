@@ -11,14 +11,14 @@ from typing import Any
 
 import filelock
 
-from onchip.core.bucket import Bucket, BucketError, is_address
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir, sync, write_whole
-from onchip.core.remote import home_of
-from onchip.runs import folder, model_file, tensors, versions
+from onchip.runs import folder, formats
 from onchip.runs.folder import Checkpoint, Record, RunFolder
 from onchip.runs.mirror import Mirror
-from onchip.runs.model import Model
+from onchip.runs.model import Model, encode_model
+from onchip.storage.bucket import Bucket, BucketError, is_address
+from onchip.storage.remote import cache_folder_for
 
 DEFAULT_PARENT = Path("runs")
 LOCK = ".lock"
@@ -35,21 +35,21 @@ class RunWriter(RunFolder):
         self.publish()
 
     def write_record(self, record: Record) -> None:
-        self.write(folder.RECORD, versions.stamped(record))
+        self.write(folder.RECORD, formats.dump_json(record))
 
     def write_model(self, model: Model) -> None:
-        self.write(folder.MODEL, model_file.encode(model))
-        self.write(folder.CARD, versions.stamped(dataclasses.asdict(model.card)))
+        self.write(folder.MODEL, encode_model(model))
+        self.write(folder.CARD, formats.dump_json(dataclasses.asdict(model.card)))
 
-    def write_splits(self, ids: tensors.Tensors) -> None:
-        self.write(folder.SPLITS, tensors.encode({}, ids))
+    def write_splits(self, ids: formats.Tensors) -> None:
+        self.write(folder.SPLITS, formats.encode_tensors({}, ids))
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         newest = self.path / folder.CHECKPOINTS / f"step-{checkpoint.step:010d}.safetensors"
         newest.parent.mkdir(exist_ok=True)
         sync(self.path / folder.METRICS)
         header = checkpoint.header | {"step": checkpoint.step}
-        write_whole(newest, tensors.encode(header, checkpoint.tensors))
+        write_whole(newest, formats.encode_tensors(header, checkpoint.tensors))
         sync(newest.parent)
         # Anything later than this one was passed over as damaged, and must not count as kept.
         stored = self.checkpoints()
@@ -140,7 +140,7 @@ def _in_bucket(bucket: Bucket, resume: bool, stack: contextlib.ExitStack) -> Run
     if not resume:
         tops = {name.partition("/")[0] for name in bucket.listing()}
         _check_free(bucket.address, tops.__contains__, resume)
-    home = home_of(bucket, cache_dir() / "working")
+    home = cache_folder_for(bucket, cache_dir() / "working")
     home.mkdir(parents=True, exist_ok=True)
     stack.enter_context(_locked(home))
     mirror = Mirror(bucket, home)

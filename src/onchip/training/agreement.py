@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from onchip.hardware.hosts.team import Team
-from onchip.hardware.witness import Testimony
+from onchip.distributed.group import ProcessGroup
+from onchip.hardware.monitors import UsageReport
 from onchip.training.signals import Signals
 
 MEETING_EVERY_S = 0.5
@@ -16,7 +16,7 @@ WORST_FIRST = ("contradicted", "unwitnessed", "confirmed")
 class SharedSignals(Signals):
     """A signal to any host stops all of them, at one step. Alone, it would strand the others."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: ProcessGroup) -> None:
         super().__init__()
         self._team, self._deferring = team, False
         self._steps, self._met, self._due = 0, time.monotonic(), 1
@@ -44,11 +44,11 @@ class SharedSignals(Signals):
         return None
 
 
-def joint_testimony(team: Team, own: Testimony) -> Testimony:
+def joint_testimony(team: ProcessGroup, own: UsageReport) -> UsageReport:
     """The job's verdict is the worst of its hosts'."""
     if team.count == 1:
         return own
-    each = [Testimony(**one) for one in team.gather(dataclasses.asdict(own))]
+    each = [UsageReport(**one) for one in team.gather(dataclasses.asdict(own))]
     host, worst = min(enumerate(each), key=lambda pair: WORST_FIRST.index(pair[1].verdict))
     all_agree = f"So on all {team.count} hosts. " * (worst.verdict == "confirmed")
     energies: Sequence[Any] = [one.energy_j for one in each]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from onchip.core.notes import warn
-from onchip.runs import tensors
+from onchip.runs import formats
 from onchip.runs.folder import Checkpoint
 
 
@@ -38,7 +38,7 @@ class Saver:
         self._pool.shutdown()
 
     def _store(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.step == self.saved_step or not tensors.all_finite(checkpoint.tensors):
+        if checkpoint.step == self.saved_step or not formats.all_finite(checkpoint.tensors):
             return
         try:
             self._write(checkpoint)

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from onchip.core.errors import InputError
+from onchip.inference.evaluate import Evaluator
 from onchip.models.network import Network
 from onchip.runs.model import Weights
-from onchip.training.course import Course
-from onchip.training.evaluate import Evaluator
-from onchip.training.events import Extracted, Listener
-from onchip.training.feed import Source
-from onchip.training.job import Job, Stage
+from onchip.training.callbacks import Extracted, Listener
+from onchip.training.job import Stage, TrainSetup
+from onchip.training.loader import ExampleSource
+from onchip.training.schedule import PhaseSchedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +48,17 @@ def classifier_of(network: Network) -> Network:
     return dataclasses.replace(network, apply=apply)
 
 
-def extractor_for(job: Job) -> Evaluator:
+def extractor_for(job: TrainSetup) -> Evaluator:
     classifier_of(job.network)
     largest = max(job.plain_stores.values(), key=len)
     return Evaluator(job.network, job.to_input, job.target, largest, "features")
 
 
 def extract(
-    job: Job, extractor: Evaluator, weights: tuple[Weights, Weights], emit: Listener
-) -> dict[str, Source]:
+    job: TrainSetup, extractor: Evaluator, weights: tuple[Weights, Weights], emit: Listener
+) -> dict[str, ExampleSource]:
     done, total = 0, sum(map(len, job.stores.values()))
-    features: dict[str, Source] = {}
+    features: dict[str, ExampleSource] = {}
     for split, store in job.plain_stores.items():
         batches = []
         for batch in extractor.batches(weights, store):
@@ -70,7 +70,9 @@ def extract(
     return features
 
 
-def on_features(job: Job, course: Course, features: dict[str, Source]) -> Stage:
+def on_features(
+    job: TrainSetup, course: PhaseSchedule, features: dict[str, ExampleSource]
+) -> Stage:
     classifier = classifier_of(job.network)
     phase = dataclasses.replace(course.phase, trainable=(f"{classifier.classifier}.*",))
     course = dataclasses.replace(course, phase=phase)

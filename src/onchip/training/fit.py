@@ -7,21 +7,21 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from onchip.hardware.witness import Witness
-from onchip.runs import tensors
+from onchip.hardware.monitors import DeviceMonitor
+from onchip.runs import formats
 from onchip.runs.folder import Checkpoint
 from onchip.runs.model import Model, Weights
 from onchip.training import features, scores, state
-from onchip.training.course import Course
-from onchip.training.events import Evaluated, PhaseStarted, Weighed
+from onchip.training.callbacks import Evaluated, PhaseStarted, Weighed
 from onchip.training.flops import TRAINING_PASSES
-from onchip.training.job import Job, Stage
+from onchip.training.job import Stage, TrainSetup
 from onchip.training.loop import Loop, Surroundings
-from onchip.training.scores import Answers
+from onchip.training.metrics import Diverged
+from onchip.training.schedule import PhaseSchedule
+from onchip.training.scores import EvalResult
 from onchip.training.state import State
-from onchip.training.tally import Diverged
 
-Pair = tuple[Weights, Weights]
+Variables = tuple[Weights, Weights]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Best:
     step: int
     accuracy: float
     loss: float
-    weights: Pair
+    weights: Variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,18 +45,18 @@ class Outcome:
     model: Model
     step: int
     """Where the model's weights are from."""
-    answers: Answers
+    answers: EvalResult
 
 
 class Trainer:
-    def __init__(self, job: Job, around: Surroundings, witness: Witness) -> None:
+    def __init__(self, job: TrainSetup, around: Surroundings, witness: DeviceMonitor) -> None:
         self.job, self.around, self.witness = job, around, witness
         self.speed: Speed | None = None
         self._best: Best | None = None
-        self._latest: Answers | None = None
+        self._latest: EvalResult | None = None
         self._watching = False
 
-    def fit(self, start: Pair | Checkpoint, keep: Callable[[Model], None]) -> Outcome:
+    def fit(self, start: Variables | Checkpoint, keep: Callable[[Model], None]) -> Outcome:
         """Train from weights or a checkpoint. `keep` gets the model before it is scored."""
         courses = self.job.courses
         resumed = start if isinstance(start, Checkpoint) else None
@@ -70,16 +70,18 @@ class Trainer:
             self.witness.stop()
         return self._finish(stage, weights, keep)
 
-    def _resume(self, checkpoint: Checkpoint) -> Pair:
-        def pair(prefix: str) -> Pair:
-            stored = tensors.under(prefix, checkpoint.tensors)
-            return tensors.under("params", stored), tensors.under("statistics", stored)
+    def _resume(self, checkpoint: Checkpoint) -> Variables:
+        def pair(prefix: str) -> Variables:
+            stored = formats.strip_prefix(prefix, checkpoint.tensors)
+            return formats.strip_prefix("params", stored), formats.strip_prefix(
+                "statistics", stored
+            )
 
         if best := checkpoint.header["best"]:
             self._best = Best(**best, weights=pair("best"))
         return pair("state")
 
-    def _stage(self, course: Course, weights: Pair) -> Stage:
+    def _stage(self, course: PhaseSchedule, weights: Variables) -> Stage:
         job, clock = self.job, self.around.clock
         if course.phase.inputs == "pixels":
             return job.on_pixels(course)
@@ -98,11 +100,13 @@ class Trainer:
         self.around.placed.update(extractor.placed)
         return features.on_features(job, course, extracted)
 
-    def _train(self, stage: Stage, index: int, weights: Pair, resumed: Checkpoint | None) -> Pair:
+    def _train(
+        self, stage: Stage, index: int, weights: Variables, resumed: Checkpoint | None
+    ) -> Variables:
         course, phase = stage.course, stage.course.phase
         first = state.fresh(phase, *weights, self.job.recipe.seed, course.first)
         if resumed:
-            first = state.restore(first, tensors.under("state", resumed.tensors))
+            first = state.restore(first, formats.strip_prefix("state", resumed.tensors))
         loop = Loop(
             programs=self._compile(stage, first),
             feed=stage.feed,
@@ -170,20 +174,20 @@ class Trainer:
         self.around.emit(Weighed(step=step, weights=lambda: state.to_host(now.weights)))
 
     def _save(self, phase: int, now: State, step: int) -> None:
-        stored = tensors.prefixed("state", state.flatten(state.to_host(now)))
+        stored = formats.add_prefix("state", state.flatten(state.to_host(now)))
         header: dict[str, Any] = {"phase": phase, "best": None}
         if best := self._best:
             header["best"] = {"step": best.step, "accuracy": best.accuracy, "loss": best.loss}
-            stored |= tensors.prefixed("best/params", best.weights[0])
-            stored |= tensors.prefixed("best/statistics", best.weights[1])
+            stored |= formats.add_prefix("best/params", best.weights[0])
+            stored |= formats.add_prefix("best/statistics", best.weights[1])
         self.around.saver.save(Checkpoint(step, header, stored))
 
-    def _finish(self, stage: Stage, weights: Pair, keep: Callable[[Model], None]) -> Outcome:
+    def _finish(self, stage: Stage, weights: Variables, keep: Callable[[Model], None]) -> Outcome:
         job, clock = self.job, self.around.clock
         step, card = stage.course.last, job.card
         if self._best:
             step, weights = self._best.step, self._best.weights
-        if not tensors.all_finite(weights[0] | weights[1]):
+        if not formats.all_finite(weights[0] | weights[1]):
             raise Diverged("the weights were not finite", step, stage.course)
         on_device = state.to_device(weights, job.target.replicated)
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from onchip.data.augment import augmented, to_input
 from onchip.hardware.target import Target
-from onchip.models import whitening
-from onchip.models.compute import Compute
+from onchip.inference.evaluate import Evaluator
+from onchip.models import layers
 from onchip.models.network import Network
+from onchip.ops.context import Compute
 from onchip.recipes.recipe import Recipe
 from onchip.runs.model import ModelCard, Weights
-from onchip.training.course import Course, lay_out
-from onchip.training.evaluate import Evaluator
-from onchip.training.feed import Feed, Source
 from onchip.training.flops import TRAINING_PASSES, forward_flops
+from onchip.training.loader import DeviceLoader, ExampleSource
+from onchip.training.schedule import PhaseSchedule, schedule_phases
 from onchip.training.step import Step
 
 LONG_DISPATCH = 32
@@ -28,13 +28,13 @@ SHORT_STEP_FLOPS = {"cpu": 1e9, "gpu": 5e10, "tpu": 5e10}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
+class TrainSetup:
     recipe: Recipe
     card: ModelCard
     network_for: Callable[[Compute], Network]
-    stores: Mapping[str, Source]
+    stores: Mapping[str, ExampleSource]
     """The labelled splits: train, and val, test or both."""
-    plain_train: Source | None = None
+    plain_train: ExampleSource | None = None
     """For features, where `stores` holds the training images larger, to crop them at random."""
     target: Target
     max_steps: int | None = None
@@ -49,11 +49,11 @@ class Job:
         return forward_flops(self.network_for(Compute(plain=True)), self.card.preprocess.shape)
 
     @functools.cached_property
-    def courses(self) -> list[Course]:
-        return lay_out(self.recipe.phase, len(self.stores["train"]), self.max_steps)
+    def courses(self) -> list[PhaseSchedule]:
+        return schedule_phases(self.recipe.phase, len(self.stores["train"]), self.max_steps)
 
     @property
-    def plain_stores(self) -> Mapping[str, Source]:
+    def plain_stores(self) -> Mapping[str, ExampleSource]:
         return {**self.stores, "train": self.plain_train or self.stores["train"]}
 
     @property
@@ -67,7 +67,7 @@ class Job:
 
     def first_weights(self) -> tuple[Weights, Weights]:
         params, state = self.network.init(self.recipe.seed)
-        return params, whitening.fitted(state, self._sample)
+        return params, layers.fit_whitening(state, self._sample)
 
     def _sample(self) -> np.ndarray:
         """Normalised images from all through the training set."""
@@ -79,7 +79,7 @@ class Job:
     def to_input(self, pixels: jax.Array) -> jax.Array:
         return to_input(pixels, self.card.preprocess)
 
-    def on_pixels(self, course: Course) -> "Stage":
+    def on_pixels(self, course: PhaseSchedule) -> "Stage":
         def to_inputs(pixels: jax.Array, aspects: jax.Array, key: jax.Array) -> jax.Array:
             return augmented(pixels, aspects, key, self.recipe.augment, self.card.preprocess)
 
@@ -90,18 +90,20 @@ class Job:
 class Stage:
     """A phase with the network it trains and the examples it trains on."""
 
-    job: Job
-    course: Course
+    job: TrainSetup
+    course: PhaseSchedule
     network: Network
-    sources: Mapping[str, Source]
+    sources: Mapping[str, ExampleSource]
     training_inputs: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
     plain_inputs: Callable[[jax.Array], jax.Array]
 
     @functools.cached_property
-    def feed(self) -> Feed:
+    def feed(self) -> DeviceLoader:
         job = self.job
         classes = len(job.card.classes)
-        return Feed(self.sources["train"], self.course, job.target, job.recipe.seed, classes)
+        return DeviceLoader(
+            self.sources["train"], self.course, job.target, job.recipe.seed, classes
+        )
 
     @functools.cached_property
     def evaluator(self) -> Evaluator:

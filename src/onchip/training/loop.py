@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
+from onchip.training.callbacks import Listener
 from onchip.training.checkpoint import Saver
 from onchip.training.clock import Clock
-from onchip.training.events import Listener
-from onchip.training.feed import Feed, ahead
+from onchip.training.loader import DeviceLoader, prefetch
+from onchip.training.metrics import MetricsBuffer
 from onchip.training.signals import Signals, Stop
 from onchip.training.state import State
-from onchip.training.step import Window
-from onchip.training.tally import Tally
+from onchip.training.step import StepInputs
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Surroundings:
 class Loop:
     programs: dict[int, Any]
     """Compiled dispatches, by the number of steps each takes. One of them takes a single step."""
-    feed: Feed
+    feed: DeviceLoader
     state: State
     step: int
     around: Surroundings
@@ -42,7 +42,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.course = self.feed.course
-        self.tally = Tally(self.course, self.step, self.around.clock, self.around.emit)
+        self.tally = MetricsBuffer(self.course, self.step, self.around.clock, self.around.emit)
         self._unused = set(self.programs)
 
     def run(self) -> None:
@@ -51,7 +51,7 @@ class Loop:
         with around.signals.held(), around.clock.doing("steps"):
             try:
                 self._evaluate_if_due()
-                with ahead(self.feed.window, starts) as windows:
+                with prefetch(self.feed.window, starts) as windows:
                     for first in starts:
                         window = self._receive(windows)
                         self._work_through(window, min(first + self.feed.length, self.course.last))
@@ -60,7 +60,7 @@ class Loop:
                 raise
             self._checkpoint()
 
-    def _receive(self, windows: Iterator[Future[Window]]) -> Window:
+    def _receive(self, windows: Iterator[Future[StepInputs]]) -> StepInputs:
         future = next(windows)
         if future.done():
             return future.result()
@@ -69,7 +69,7 @@ class Loop:
         with self.around.clock.doing("waiting"):
             return future.result()
 
-    def _work_through(self, window: Window, end: int) -> None:
+    def _work_through(self, window: StepInputs, end: int) -> None:
         longest = max(self.programs)
         while self.step < end:
             edge = min(end, self.course.next_evaluation(self.step))
@@ -81,7 +81,7 @@ class Loop:
                     self._checkpoint()
             self._evaluate_if_due()
 
-    def _dispatch(self, window: Window, length: int) -> None:
+    def _dispatch(self, window: StepInputs, length: int) -> None:
         self.state, reports = self.programs[length](self.state, window)
         self.step += length
         self.tally.add(reports)

@@ -1,16 +1,93 @@
-"""Finds batch sizes that fit a device's memory, with as few compiles as it can."""
+"""Estimates the memory that a step needs from the compiler, and finds batch sizes that fit."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
 
 from onchip.core import notes
 from onchip.core.errors import OnchipError
 from onchip.hardware import chips
 from onchip.recipes.recipe import MAX_BATCH
-from onchip.training import footprint
-from onchip.training.footprint import Footprint
-from onchip.training.job import Job
+from onchip.training import loader, state
+from onchip.training.job import Stage, TrainSetup
+
+_UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryEstimate:
+    compiled: bool
+    """False where the compiler refused for lack of memory."""
+    bytes: int | None
+    """None where it refused without saying how much it wanted."""
+    fixed_bytes: int = 0
+    """The part that the step is given: weights, optimiser state and data."""
+    flops: float | None = None
+    """On one device, with the body of each loop counted once."""
+
+    def within(self, room: float) -> bool:
+        return self.compiled and self.bytes is not None and self.bytes <= room
+
+
+def largest_estimate(footprints: Iterable[MemoryEstimate]) -> MemoryEstimate:
+    return max(footprints, key=lambda one: (not one.compiled, one.bytes or 0))
+
+
+def is_out_of_memory(failure: BaseException) -> bool:
+    words = "RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED"
+    from_jax = isinstance(failure, jax.errors.JaxRuntimeError | ValueError)
+    return from_jax and re.search(words, str(failure), re.IGNORECASE) is not None
+
+
+def lowered_step(stage: Stage, length: int | None = None) -> jax.stages.Lowered:
+    """The program that `train` would run most, or a dispatch of `length` steps."""
+    params, statistics = stage.network.shapes
+    start = state.fresh(stage.course.phase, params, statistics, seed=0, step=0)
+    return stage.lower(start, length or max(stage.dispatch_lengths()))
+
+
+def estimate_phase(stage: Stage) -> MemoryEstimate:
+    target, scored = stage.job.target, stage.sources[stage.job.watched_split]
+    kept = 0
+    if loader.fits_on_device(scored, target):
+        each = math.prod(scored.shape) * loader.value_type(scored).itemsize
+        kept = each * len(scored) // len(target.devices)
+    # Tuning would run each convolution at full size, on a GPU that is short of memory.
+    options: Any = {"xla_gpu_autotune_level": 0} if target.platform == "gpu" else None
+    return estimate_program(lambda: lowered_step(stage).compile(options), kept)
+
+
+def estimate_program(compile: Callable[[], Any], beside: int = 0) -> MemoryEstimate:
+    """`beside` is what else the device holds while the program runs."""
+    try:
+        program = compile()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not is_out_of_memory(error):
+            raise
+        wanted = wanted_bytes(str(error))
+        return MemoryEstimate(False, wanted and wanted + beside)
+    stats = program.memory_analysis()
+    if stats is None:
+        return MemoryEstimate(True, None)
+    given = stats.argument_size_in_bytes
+    summed = given + stats.output_size_in_bytes - stats.alias_size_in_bytes
+    # Either figure can leave out the temporaries, depending on the compiler.
+    need = max(summed + stats.temp_size_in_bytes, getattr(stats, "peak_memory_in_bytes", 0))
+    need += stats.generated_code_size_in_bytes
+    flops = (program.cost_analysis() or {}).get("flops")
+    return MemoryEstimate(True, need + beside, given + beside, flops)
+
+
+def wanted_bytes(refusal: str) -> int | None:
+    """From the TPU compiler's refusal, in its present wording or its older one."""
+    size = r"(\d+(?:\.\d+)?)([BKMGT])(?:\) exceeds available HBM| of \S+ hbm)"
+    found = re.search(size, refusal)
+    return round(float(found[1]) * _UNITS[found[2]]) if found else None
+
 
 HEADROOM = 0.8
 """Advice leaves the rest for fragmentation, batches on their way, and libraries' work space."""
@@ -19,15 +96,15 @@ _SHARES = sorted({1, *(factor << power for factor in (2, 3) for power in range(1
 """The examples a device that are tried: 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
 
 
-class Sizer:
+class BatchSizeFinder:
     """Measures a job as `--batch-size` and `--accumulate` would change it, once for each pair."""
 
-    def __init__(self, job: Job, room: float) -> None:
+    def __init__(self, job: TrainSetup, room: float) -> None:
         self.job, self.room = job, room
         self.batch_size = job.recipe.phase[-1].batch_size
-        self.tried: dict[tuple[int, int], Footprint] = {}
+        self.tried: dict[tuple[int, int], MemoryEstimate] = {}
 
-    def measure(self, batch_size: int, accumulate: int) -> Footprint:
+    def measure(self, batch_size: int, accumulate: int) -> MemoryEstimate:
         """Of the most demanding phase that trains on pixels."""
         if (batch_size, accumulate) not in self.tried:
             parts = f" in {accumulate} parts" * (accumulate > 1)
@@ -37,8 +114,8 @@ class Sizer:
             recipe = dataclasses.replace(self.job.recipe, phase=phases)
             job = dataclasses.replace(self.job, recipe=recipe, accumulate=accumulate)
             on_pixels = [course for course in job.courses if course.phase.inputs == "pixels"]
-            found = [footprint.of_stage(job.on_pixels(course)) for course in on_pixels]
-            self.tried[batch_size, accumulate] = footprint.largest(found)
+            found = [estimate_phase(job.on_pixels(course)) for course in on_pixels]
+            self.tried[batch_size, accumulate] = largest_estimate(found)
         return self.tried[batch_size, accumulate]
 
     def largest_batch(self, compiles: int = MOST_COMPILES) -> tuple[int | None, int | None]:
@@ -63,7 +140,7 @@ class Sizer:
 
 
 def search(
-    measure: Callable[[int], Footprint],
+    measure: Callable[[int], MemoryEstimate],
     start: int,
     sizes: Sequence[int],
     room: float,
@@ -84,7 +161,7 @@ def search(
         tried[size] = measure(size)
 
 
-def _crossing(tried: Mapping[int, Footprint], room: float) -> float | None:
+def _crossing(tried: Mapping[int, MemoryEstimate], room: float) -> float | None:
     """Where the line through the two measurements nearest to `room` reaches it."""
     points = [(size, one.bytes) for size, one in tried.items() if one.bytes]
     points.sort(key=lambda point: abs(point[1] - room))
@@ -111,19 +188,19 @@ def gibibytes(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-def explain_out_of_memory(failure: BaseException, job: Job) -> OnchipError | None:
+def explain_out_of_memory(failure: BaseException, job: TrainSetup) -> OnchipError | None:
     """A short error with settings that the compiler finds to fit; None for any other failure."""
     if isinstance(failure, MemoryError):
         return OnchipError(
             "The machine ran out of RAM.", "Lower --batch-size or --image-size, or free some."
         )
-    if isinstance(failure, OnchipError) or not footprint.is_out_of_memory(failure):
+    if isinstance(failure, OnchipError) or not is_out_of_memory(failure):
         return None
     cause = f"The {job.target.platform.upper()} ran out of memory"
     if all(course.phase.inputs != "pixels" for course in job.courses):
         return OnchipError(f"{cause}.", "Lower --image-size, or use a smaller model.")
     limit = chips.memory_bytes(job.target)
-    sizer = Sizer(job, HEADROOM * limit)
+    sizer = BatchSizeFinder(job, HEADROOM * limit)
     batch_size = sizer.batch_size
     notes.say(f"{cause}. Looking for settings that fit.")
     try:

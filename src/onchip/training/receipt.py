@@ -1,19 +1,53 @@
-"""The receipt: which hardware did the work, how that is known, and what held it back."""
+"""The receipt: which hardware did the work, how that is known, and what limited its speed."""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from onchip.hardware import chips
-from onchip.hardware.target import Target
-from onchip.hardware.witness import Testimony
+import numpy as np
 
-if TYPE_CHECKING:  # `compare` reads receipts, and has no need of JAX.
+from onchip.hardware import chips
+from onchip.hardware.monitors import UsageReport
+from onchip.hardware.target import Target
+
+if TYPE_CHECKING:
     from onchip.training.fit import Speed
 
-Stretch = dict[str, Any]
+Mark = tuple[float, int]
+"""The seconds spent on steps, and how many steps had finished by then."""
+
+MOST_BLOCKS = 10
+SHORTEST_BLOCK_S = 0.02
+WARM_UP_SHARE = 0.1
+
+
+def seconds_per_step(marks: Sequence[Mark]) -> list[float]:
+    """One figure a block, after a warm-up of a tenth of the time and at least one interval.
+
+    Blocks are cut by time and end at the last mark before the cut, because the steps of one
+    dispatch are reported in a burst, and only the last of a burst is on time.
+    """
+    if len(marks) < 3:
+        return []
+    times = [seconds for seconds, _ in marks]
+    start = max(times[1], times[0] + WARM_UP_SHARE * (times[-1] - times[0]))
+    count = min(MOST_BLOCKS, int((times[-1] - start) / SHORTEST_BLOCK_S))
+    cuts = np.linspace(start, times[-1], count + 1)
+    ends = [marks[i] for i in sorted({bisect.bisect_right(times, cut) - 1 for cut in cuts})]
+    return [(b[0] - a[0]) / (b[1] - a[1]) for a, b in itertools.pairwise(ends)]
+
+
+def spread(values: Sequence[float]) -> dict[str, float]:
+    """The median, and the 10th and 90th percentiles."""
+    low, median, high = np.quantile(values, (0.1, 0.5, 0.9)).tolist()
+    return {"median": median, "low": low, "high": high}
+
+
+Attempt = dict[str, Any]
 """What one process did for a run. A resumed run has several."""
 
 ADVICE = {
@@ -26,9 +60,9 @@ ADVICE = {
 }
 
 
-def stretch(
-    target: Target, placed: Collection[Any], testimony: Testimony | None, speed: Speed | None
-) -> Stretch:
+def describe_attempt(
+    target: Target, placed: Collection[Any], testimony: UsageReport | None, speed: Speed | None
+) -> Attempt:
     """Placement comes from `placed`, the devices of the step's results, and never from a flag."""
     devices = sorted(placed, key=lambda device: device.id)
     evidence: dict[str, Any] = {
@@ -60,14 +94,14 @@ def stretch(
     }
 
 
-def speaker(stretches: list[Stretch]) -> Stretch:
+def main_attempt(stretches: list[Attempt]) -> Attempt:
     """The last stretch that took steps speaks for the run, unless any was contradicted."""
     working = [s for s in stretches if s["last_step"] > s["first_step"]] or stretches
     return ([s for s in stretches if s["verdict"] == "contradicted"] or working)[-1]
 
 
-def receipt(stretches: list[Stretch]) -> dict[str, Any]:
-    chosen = speaker(stretches)
+def receipt(stretches: list[Attempt]) -> dict[str, Any]:
+    chosen = main_attempt(stretches)
     own = ("first_step", "last_step", "seconds", "usd_per_hour", "price_source")
     summary = {key: value for key, value in chosen.items() if key not in own}
     alike = [one for one in stretches if one["device_kind"] == chosen["device_kind"]]
@@ -76,7 +110,7 @@ def receipt(stretches: list[Stretch]) -> dict[str, Any]:
     return summary | {"bottleneck": sentence, "stretches": stretches}
 
 
-def timing(stretches: list[Stretch]) -> dict[str, Any]:
+def timing(stretches: list[Attempt]) -> dict[str, Any]:
     """Seconds summed over every stretch, and the latest steady speed."""
     parts: dict[str, float] = {}
     for one in stretches:
@@ -86,7 +120,7 @@ def timing(stretches: list[Stretch]) -> dict[str, Any]:
     return {"total_s": sum(parts.values()), "images_per_s": speeds[-1] if speeds else None, **parts}
 
 
-def cost(stretches: list[Stretch]) -> dict[str, Any] | None:
+def cost(stretches: list[Attempt]) -> dict[str, Any] | None:
     """Each stretch at its own price. If one has none, the whole is unknown: `usd` is None."""
     priced = [one for one in stretches if one.get("usd_per_hour") is not None]
     if not priced:
@@ -103,7 +137,7 @@ def cost(stretches: list[Stretch]) -> dict[str, Any] | None:
     }
 
 
-def bottleneck(one: Stretch) -> str:
+def bottleneck(one: Attempt) -> str:
     """One sentence on what took the time, and what to change."""
     seconds: Mapping[str, float] = one["seconds"]
     total, stepping = sum(seconds.values()), seconds["steps"] + seconds["waiting"]

@@ -7,32 +7,32 @@ from typing import Any
 
 from onchip.core import notes
 from onchip.core.errors import Interrupted, OnchipError
-from onchip.hardware.hosts.team import Team
-from onchip.hardware.witness import Testimony, watch
+from onchip.distributed.group import ProcessGroup
+from onchip.hardware.monitors import UsageReport, monitor_for
 from onchip.runs.folder import Checkpoint, Record
 from onchip.runs.writer import RunWriter
 from onchip.training import receipt, scores
 from onchip.training.agreement import joint_testimony
+from onchip.training.callbacks import Event, Finished, Listener
 from onchip.training.checkpoint import Saver
 from onchip.training.clock import Clock
-from onchip.training.events import Event, Finished, Listener
-from onchip.training.fit import Outcome, Pair, Trainer
-from onchip.training.job import Job
-from onchip.training.journal import Journal
+from onchip.training.fit import Outcome, Trainer, Variables
+from onchip.training.job import TrainSetup
 from onchip.training.loop import Surroundings
 from onchip.training.memory import explain_out_of_memory
+from onchip.training.recorder import RunRecorder
 from onchip.training.signals import Signals, Stop
 
 
 class Run:
     def __init__(
         self,
-        job: Job,
-        start: Pair | Checkpoint,
+        job: TrainSetup,
+        start: Variables | Checkpoint,
         writer: RunWriter,
         record: Record,
         *,
-        team: Team,
+        team: ProcessGroup,
         clock: Clock,
         signals: Signals,
         listeners: Sequence[Listener],
@@ -44,15 +44,15 @@ class Run:
         """`remarks` and `skipped` are live lists, which may grow while the run goes on."""
         self._team, self._remarks, self._skipped = team, remarks, skipped
         self._job, self._start, self._listeners = job, start, listeners
-        self._testimony: Testimony | None = None
+        self._testimony: UsageReport | None = None
         self._placed: set[Any] = set()
         step = start.step if isinstance(start, Checkpoint) else 0
-        self.journal = Journal(writer, record, step, clock, self._stretch, price)
+        self.journal = RunRecorder(writer, record, step, clock, self._stretch, price)
         self._saver = Saver(self.journal.write_checkpoint, checkpoint_every, step)
         self._around = Surroundings(
             clock=clock, signals=signals, saver=self._saver, emit=self._emit, placed=self._placed
         )
-        self._trainer = Trainer(job, self._around, watch(job.target))
+        self._trainer = Trainer(job, self._around, monitor_for(job.target))
 
     def complete(self) -> Outcome:
         """Train to the end. However it ends, the record says how."""
@@ -74,10 +74,12 @@ class Run:
         for listener in (self.journal.listen, *self._listeners):
             listener(event)
 
-    def _stretch(self) -> receipt.Stretch | None:
+    def _stretch(self) -> receipt.Attempt | None:
         if not self._placed:
             return None
-        return receipt.stretch(self._job.target, self._placed, self._testimony, self._trainer.speed)
+        return receipt.describe_attempt(
+            self._job.target, self._placed, self._testimony, self._trainer.speed
+        )
 
     def _close(self, **changes: Any) -> None:
         with self._around.signals.held():

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from onchip.core.classes import ImageClass
-from onchip.training.evaluate import Batch
+from onchip.core.images import ImageClass
+from onchip.inference.evaluate import Batch
 
 
 @dataclasses.dataclass(frozen=True)
-class Answers:
+class EvalResult:
     """A model's answer for each image of a set. Negative labels mark images without one."""
 
     labels: np.ndarray
@@ -46,13 +46,13 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
         return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def answers(batches: Iterable[Batch], temperature: float = 1.0) -> Answers:
+def answers(batches: Iterable[Batch], temperature: float = 1.0) -> EvalResult:
     columns = []
     for batch in batches:
         log_p = log_softmax(batch.outputs / temperature)
         losses = -log_p[np.arange(len(log_p)), np.maximum(batch.labels, 0)]
         columns.append((batch.labels, log_p.argmax(-1), np.exp(log_p.max(-1)), losses))
-    return Answers(*map(np.concatenate, zip(*columns, strict=True)))
+    return EvalResult(*map(np.concatenate, zip(*columns, strict=True)))
 
 
 def per_class(confusion: np.ndarray, classes: Sequence[ImageClass]) -> list[dict[str, Any]]:
@@ -75,7 +75,7 @@ def per_class(confusion: np.ndarray, classes: Sequence[ImageClass]) -> list[dict
     ]
 
 
-def chance_level(result: Answers) -> float | None:
+def chance_level(result: EvalResult) -> float | None:
     """What always naming the commonest class would score, if `result` is not clearly above it."""
     labels = result.labels[result.labels >= 0]
     chance = int(np.bincount(labels, minlength=1).max()) / max(1, len(labels))

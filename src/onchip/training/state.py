@@ -9,9 +9,9 @@ import numpy as np
 
 from onchip.core.errors import InputError, suggest
 from onchip.recipes.recipe import Phase
+from onchip.runs.formats import Tensors
 from onchip.runs.model import Weights
-from onchip.runs.tensors import Tensors
-from onchip.training.optimizers import transformation
+from onchip.training.optim import transformation
 
 FIRST_LOSS_SCALE = 2.0**15
 

@@ -15,31 +15,31 @@ from onchip.models.network import Network
 from onchip.recipes.recipe import Phase
 from onchip.runs.model import Weights
 from onchip.training.losses import cross_entropy, to_logits
-from onchip.training.optimizers import transformation
+from onchip.training.optim import transformation
 from onchip.training.state import State, matching
 
 LOSS_SCALE_DOUBLES_IN = 2000
 
 
-class Examples(NamedTuple):
+class DeviceBatch(NamedTuple):
     values: Any
     """A flat row an example: a TPU would pad an image's small last axes many times over."""
     labels: Any
     aspects: Any
 
 
-class Window(NamedTuple):
+class StepInputs(NamedTuple):
     """What the steps from `first` on need, already on the device."""
 
     first: Any
     rates: Any
     rows: Any
     """(steps, batch) row numbers into `examples`, or None when `examples` is the one batch."""
-    examples: Examples
+    examples: DeviceBatch
     class_weights: Any
 
 
-class Report(NamedTuple):
+class StepMetrics(NamedTuple):
     """The columns that a dispatch returns, a row a step."""
 
     loss: Any
@@ -57,10 +57,10 @@ class Step:
     """(stored examples, aspects, key) -> what the network takes."""
     accumulate: int = 1
 
-    def lower(self, state: State, window: Window, length: int) -> jax.stages.Lowered:
+    def lower(self, state: State, window: StepInputs, length: int) -> jax.stages.Lowered:
         """A dispatch of `length` steps, for arguments or their shapes. It consumes the state."""
 
-        def train(state: State, window: Window) -> tuple[State, jax.Array]:
+        def train(state: State, window: StepInputs) -> tuple[State, jax.Array]:
             if length == 1:
                 state, report = self._one(state, window)
                 return state, report[None]
@@ -70,7 +70,7 @@ class Step:
         shapes = jax.tree.map(lambda x: shape_of(x, everywhere), state)
         return jax.jit(train, donate_argnums=0, out_shardings=everywhere).lower(shapes, window)
 
-    def _one(self, state: State, window: Window) -> tuple[State, jax.Array]:
+    def _one(self, state: State, window: StepInputs) -> tuple[State, jax.Array]:
         at = state.step - window.first
         batch = window.examples
         if window.rows is not None:
@@ -97,7 +97,7 @@ class Step:
 
     def _gradients(
         self, trainable: Weights, state: State, batch: tuple[jax.Array, ...], key: jax.Array
-    ) -> tuple[Weights, Weights, Report]:
+    ) -> tuple[Weights, Weights, StepMetrics]:
         scale = state.loss_scale if self.target.precision == "float16" else 1.0
 
         def scaled_loss(trainable: Weights, statistics: Weights, part: Any, key: Any) -> Any:
@@ -126,7 +126,7 @@ class Step:
 
     def _loss(
         self, params: Weights, statistics: Weights, batch: tuple[jax.Array, ...], key: jax.Array
-    ) -> tuple[jax.Array, Weights, Report]:
+    ) -> tuple[jax.Array, Weights, StepMetrics]:
         inputs, labels, shares = batch
         settings = self.phase.loss
 
@@ -137,7 +137,7 @@ class Step:
         logits = to_logits(outputs, self.network.head)
         loss = mean_loss(logits)
         correct = (logits.argmax(-1) == labels).sum(dtype=jnp.float32)
-        report = Report(loss, correct, (labels >= 0).sum(dtype=jnp.float32))
+        report = StepMetrics(loss, correct, (labels >= 0).sum(dtype=jnp.float32))
         if settings.auxiliary and "auxiliary" in extras:
             loss += settings.auxiliary * mean_loss(
                 to_logits(extras["auxiliary"], self.network.head)

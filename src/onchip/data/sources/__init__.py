@@ -8,9 +8,10 @@ from typing import Any
 
 from onchip.core import notes
 from onchip.core.errors import InputError, suggest
-from onchip.core.remote import is_address, local_copy
 from onchip.data.dataset import Dataset
 from onchip.data.sources import arrays, builtin, names, recognise
+from onchip.storage.bucket import is_address
+from onchip.storage.remote import local_copy
 
 
 def open_data(data: Any, *, classes: Any = None, cache: Path | None = None) -> Dataset:

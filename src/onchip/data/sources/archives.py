@@ -8,8 +8,8 @@ import numpy as np
 
 from onchip.core import notes
 from onchip.core.errors import InputError
+from onchip.core.progress import first_few, progress
 from onchip.data.folder import Entry, Folder, Tree
-from onchip.data.progress import progress, some
 from onchip.data.sources import layout, tars, zips
 from onchip.data.sources.unpack import plain_head, unpacked
 from onchip.data.threads import in_parallel
@@ -85,5 +85,5 @@ def _worth_opening(tree: Tree) -> list[Entry]:
         else:
             passed.append(folder.path(index))
     if passed:
-        notes.note(f"Passing over archives that lie beside unpacked data: {some(passed, 3)}.")
+        notes.note(f"Passing over archives that lie beside unpacked data: {first_few(passed, 3)}.")
     return wanted

@@ -10,12 +10,12 @@ import numpy as np
 import psutil
 
 from onchip.core import notes
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
+from onchip.core.images import ImageClass
+from onchip.core.progress import first_few, format_bytes
 from onchip.data.dataset import Dataset, ordered
 from onchip.data.examples import UNLABELLED, Arrays, Examples
 from onchip.data.folder import READ_ERRORS, Folder
-from onchip.data.progress import amount, some
 from onchip.data.sources.layout import split_named
 
 Pair = tuple[Any, Any]
@@ -80,8 +80,8 @@ def require_memory(size: int, source: str) -> None:
     total = psutil.virtual_memory().total
     if size > total / 2:
         raise InputError(
-            f"{source} unpacks to {amount(size)}; arrays may fill half the memory, "
-            f"which is {amount(total)} here.",
+            f"{source} unpacks to {format_bytes(size)}; arrays may fill half the memory, "
+            f"which is {format_bytes(total)} here.",
             "Save the images as files, a folder for each class. Those are read as needed.",
         )
 
@@ -99,7 +99,8 @@ def _paired(arrays: Mapping[str, np.ndarray], source: str) -> dict[str, Pair]:
         keys = {("train", False): "arr_0", ("train", True): "arr_1"}
     if not keys or any((split, False) not in keys for split, _ in keys):
         raise InputError(
-            f"Cannot tell images from labels in {source}, which holds: {some(list(arrays), 8)}.",
+            f"Cannot tell images from labels in {source}, "
+            f"which holds: {first_few(list(arrays), 8)}.",
             "Name the arrays x_train and y_train, and optionally x_val, y_val, x_test and y_test.",
         )
     return {

@@ -9,9 +9,9 @@ import numpy as np
 import xxhash
 
 from onchip.core import notes
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir
+from onchip.core.images import ImageClass
 from onchip.data.dataset import Dataset
 from onchip.data.examples import Arrays
 from onchip.data.sources.download import download, is_intact

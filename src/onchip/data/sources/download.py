@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.data.progress import progress
+from onchip.core.progress import progress
 
 TIMEOUT_S = 15
 

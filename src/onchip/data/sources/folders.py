@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from onchip.core import notes
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
+from onchip.core.images import ImageClass
+from onchip.core.progress import first_few
 from onchip.data import decode
 from onchip.data.dataset import Dataset, Problem, ordered
 from onchip.data.examples import UNLABELLED, Examples, Files, text_id
 from onchip.data.folder import Folder, Tree
-from onchip.data.progress import some
 from onchip.data.sources import layout
 
 
@@ -46,7 +46,7 @@ def albums_of(tree: Tree, *, quiet: bool = False) -> list[Album]:
         if images:
             albums.append(Album(folder, np.array(images, np.int32), folder.parts))
     if unsupported and not quiet:
-        notes.note(f"Passing over files in formats that are not read: {some(unsupported, 3)}.")
+        notes.note(f"Passing over files in formats that are not read: {first_few(unsupported, 3)}.")
     return albums
 
 
@@ -123,7 +123,9 @@ def _count(albums: Sequence[Album]) -> int:
 def note_outside(albums: Sequence[Album]) -> None:
     if outside := by_split(albums)[1]:
         shown = [album.folder.shown or "." for album in outside]
-        notes.note(f"Passing over {_count(outside):,} images outside the splits: {some(shown, 3)}.")
+        notes.note(
+            f"Passing over {_count(outside):,} images outside the splits: {first_few(shown, 3)}."
+        )
 
 
 def from_folders(albums: Sequence[Album], source: str) -> Dataset:

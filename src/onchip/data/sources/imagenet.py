@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from onchip.core import notes
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
+from onchip.core.images import ImageClass
+from onchip.core.progress import first_few
 from onchip.data.dataset import Dataset, is_labelled, ordered
 from onchip.data.examples import Examples, Files
 from onchip.data.folder import Entry, Folder, Tree
-from onchip.data.progress import some
 from onchip.data.sources import archives, names, tree
 from onchip.data.sources.layout import ARCHIVE, WNID
 from onchip.data.sources.text import read_text
@@ -90,7 +90,7 @@ def _labelled(dataset: Dataset, split: str, lists: dict[str, Entry]) -> Dataset:
     stems = [home.name(n).partition(".")[0] for home, n in map(files.locate, range(len(files)))]
     if lacking := [stem for stem in stems if stem not in wnids]:
         raise InputError(
-            f"{folder.path(index)} has no label for {some(lacking, 3)}.",
+            f"{folder.path(index)} has no label for {first_few(lacking, 3)}.",
             "Fetch it again, and keep other images out of the validation folder.",
         )
     notes.note(f"Reading the validation labels from {folder.path(index)}.")

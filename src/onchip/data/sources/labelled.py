@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from onchip.core import notes
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
+from onchip.core.images import ImageClass
+from onchip.core.progress import first_few
 from onchip.data.dataset import Dataset, Problem, ordered
 from onchip.data.examples import UNLABELLED, Examples, Files, text_id
 from onchip.data.folder import Folder
-from onchip.data.progress import some
 from onchip.data.sources import archives, layout, tree
 from onchip.data.sources.finder import Finder
 from onchip.data.sources.folders import albums_of
@@ -131,7 +131,7 @@ def _listed(tables: Tables, finder: Finder) -> tuple[dict[str, dict[int, Listed]
 
 def _not_found(cell: str, entry: Listed, paths: list[str]) -> Problem:
     if paths:
-        return Problem(cell, "ambiguous", f"{_where(entry)} could mean {some(paths, 3)}")
+        return Problem(cell, "ambiguous", f"{_where(entry)} could mean {first_few(paths, 3)}")
     if not cell:
         return Problem(_where(entry), "missing", "it names no file")
     return Problem(cell, "missing", f"{_where(entry)} names it, but there is no such image")
@@ -173,7 +173,7 @@ def _add_unlisted(
         if split:
             splits[split] = finder.files.take(np.array(rows))
         else:
-            paths = some([finder.files.path(row) for row in rows], 3)
+            paths = first_few([finder.files.path(row) for row in rows], 3)
             notes.note(f"Passing over {len(rows):,} images that no table lists: {paths}.")
 
 
@@ -182,4 +182,6 @@ def warn_of_twins(classes: Sequence[ImageClass]) -> None:
     for c in classes:
         spellings[" ".join(c.id.casefold().split())].add(c.id)
     if twins := [" and ".join(map(repr, sorted(s))) for s in spellings.values() if len(s) > 1]:
-        notes.warn(f"These classes differ only in case or spacing, and stay apart: {some(twins)}.")
+        notes.warn(
+            f"These classes differ only in case or spacing, and stay apart: {first_few(twins)}."
+        )

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from onchip.core import notes
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
+from onchip.core.images import ImageClass
+from onchip.core.progress import first_few
 from onchip.data.dataset import Dataset, ordered
 from onchip.data.folder import Folder
-from onchip.data.progress import some
 from onchip.data.sources import layout, tree
 from onchip.data.sources.layout import WNID
 from onchip.data.sources.text import clean, read_text, rows_of
@@ -155,13 +155,13 @@ def named(dataset: Dataset, names: Names) -> Dataset:
     if lacking := [id for id in ids if id not in table]:
         raise InputError(
             f"{names.source} has {len(table):,} names, but none for these classes of "
-            f"{dataset.source}: {some(lacking)}.",
+            f"{dataset.source}: {first_few(lacking)}.",
             HOW if NUMBER.fullmatch(lacking[0]) else "--classes is for classes that are numbers.",
         )
     classes = [titled(c.id, table[id]) for c, id in zip(dataset.classes, ids, strict=True)]
     uses = collections.Counter(c.name for c in classes if not WNID.fullmatch(c.id))
     if twice := [name for name, count in uses.items() if count > 1]:
-        notes.warn(f"{names.source} gives several classes the same name: {some(twice)}.")
+        notes.warn(f"{names.source} gives several classes the same name: {first_few(twice)}.")
     return ordered(dataclasses.replace(dataset, classes=tuple(classes)))
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from onchip.core import notes
 from onchip.core.errors import InputError
+from onchip.core.progress import first_few
 from onchip.data.dataset import Dataset, is_labelled, ordered
 from onchip.data.examples import Files
 from onchip.data.folder import Entry, Tree
-from onchip.data.progress import some
 from onchip.data.sources import imagenet, layout
 from onchip.data.sources.finder import Finder, split_of
 from onchip.data.sources.folders import Album, from_folders, note_outside
@@ -86,7 +86,7 @@ def _tables(entries: list[Entry], finder: Finder, *, required: bool) -> Tables:
 
 
 def _by_tables(tables: Tables, finder: Finder, source: str) -> Dataset:
-    notes.note(f"Reading labels from {some([t.path for t, _ in tables if any(t.labels)])}.")
+    notes.note(f"Reading labels from {first_few([t.path for t, _ in tables if any(t.labels)])}.")
     return from_tables(tables, finder, source, whole=True)
 
 
@@ -123,7 +123,7 @@ def _with_flat_splits(dataset: Dataset, entries: list[Entry], albums: Sequence[A
     listed = _by_tables(tables, finder, dataset.source)
     matches = listed.match(dataset.classes)
     if (matches < 0).all():
-        names = some([c.name for c in listed.classes])
+        names = first_few([c.name for c in listed.classes])
         notes.warn(
             f"The table's labels are not the class folders' names, so are not used: {names}."
         )

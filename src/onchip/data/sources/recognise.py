@@ -6,9 +6,9 @@ import numpy as np
 
 from onchip.core import notes
 from onchip.core.errors import InputError
+from onchip.core.progress import first_few
 from onchip.data.dataset import Dataset
 from onchip.data.folder import Entry, Folder, Tree
-from onchip.data.progress import some
 from onchip.data.sources import (
     archives,
     arrays,
@@ -60,7 +60,7 @@ def open_path(path: Path, cache: Path | None) -> Dataset:
         labelled.warn_of_twins(dataset.classes)
         return dataset
     names = [name for _, _, name in tree.entries(found)]
-    holds = f" It holds {some(names, 3)}." if names and names != [path.name] else ""
+    holds = f" It holds {first_few(names, 3)}." if names and names != [path.name] else ""
     raise InputError(f"There are no images in {path}.{holds}", FORMATS)
 
 
@@ -76,7 +76,9 @@ def open_images(paths: list[Path], cache: Path | None) -> Dataset:
             notes.note(f"Passing over {path}, which holds no images.")
         albums += inside
     if not albums:
-        raise InputError(f"There are no images in {some(list(map(str, paths)))}.", "Give some.")
+        raise InputError(
+            f"There are no images in {first_few(list(map(str, paths)))}.", "Give some."
+        )
     return Dataset(
         source="the images", format="images", classes=(), splits={"train": files_of(albums)}
     )
@@ -105,7 +107,7 @@ def _packed(found: Tree, albums: list[Album], source: str, cache: Path | None) -
         return cifar.from_cifar(entries, source)
     entries = [(f, i) for f, i, name in tree.entries(found) if layout.suffix(name) == "npz"]
     if len(entries) > 1 and not albums:
-        paths = some([folder.path(index) for folder, index in entries])
+        paths = first_few([folder.path(index) for folder, index in entries])
         raise InputError(
             f"{source} holds several .npz files: {paths}.", "Give one; and another as --val."
         )

@@ -13,13 +13,13 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from onchip.core import notes
-from onchip.core.classes import ImageClass
 from onchip.core.errors import InputError
+from onchip.core.images import ImageClass
+from onchip.core.progress import first_few, progress
 from onchip.data import decode
 from onchip.data.dataset import Dataset, Problem, ordered
 from onchip.data.examples import UNLABELLED, Examples, Files
 from onchip.data.folder import Entry, Folder, SpanFolder, packed
-from onchip.data.progress import progress, some
 from onchip.data.sources import layout, names, tfrecord
 from onchip.data.sources.finder import split_of
 from onchip.data.sources.unpack import damaged, plain_head, unpacked
@@ -98,7 +98,9 @@ def from_shards(entries: list[Entry], source: str, cache: Path | None) -> Datase
 def _require_one_set(entries: list[Entry], source: str) -> None:
     infos = {folder.shown for folder, _ in entries if b"dataset_info.json" in folder.names}
     if len(infos) > 1:
-        raise InputError(f"{source} holds several data sets: {some(sorted(infos))}.", "Give one.")
+        raise InputError(
+            f"{source} holds several data sets: {first_few(sorted(infos))}.", "Give one."
+        )
     present = collections.Counter(
         (found[1], int(found[3]))
         for folder, index in entries
@@ -205,7 +207,7 @@ def _no_images(data: mmap.mmap, first: int, last: int, where: str) -> InputError
     except ValueError:
         keys = []
     return InputError(
-        f"{where} holds no image file. Its features are: {some(sorted(keys), 8) or 'none'}.",
+        f"{where} holds no image file. Its features are: {first_few(sorted(keys), 8) or 'none'}.",
         "Each record needs a JPEG or PNG as `image/encoded` or `image`; raw pixels are not read.",
     )
 

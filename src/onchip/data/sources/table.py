@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.data.progress import some
+from onchip.core.progress import first_few
 from onchip.data.sources import layout
 from onchip.data.sources.finder import Finder
 from onchip.data.sources.text import Row
@@ -94,7 +94,7 @@ def _file_column(rows: list[Row], path: str, finder: Finder) -> int:
         is_text = not all(map(str.isdigit, found))
         ranks.append((bool(found), is_text, is_headed, len(found), -column))
     if not ranks or not max(ranks)[0]:
-        example = f" Its last row is: {some(rows[-1][1])[:100]}" if rows else ""
+        example = f" Its last row is: {first_few(rows[-1][1])[:100]}" if rows else ""
         raise NamesNoImages(
             f"No column of {path} names an image that could be found.{example}",
             "Keep the table beside or above its images, with a column of their names or paths.",
@@ -179,7 +179,7 @@ def _labels(
     if not header and file + 1 in repeating:
         notes.note(f"{path} has no header; reading the column after the file as the label.")
         return columns[file + 1]
-    names = some([_cell(header, n) or f"column {n + 1}" for n in others], 8)
+    names = first_few([_cell(header, n) or f"column {n + 1}" for n in others], 8)
     raise InputError(f"Cannot tell which column of {path} is the label: {names}.", NAME_IT)
 
 
@@ -195,7 +195,7 @@ def _one_hot(columns: dict[str, list[str]], path: str) -> list[str] | None:
         names = [name for name, cell in zip(flags, row, strict=True) if cell[0] == "1"]
         if len(names) > 1:
             raise InputError(
-                f"{path} gives one image several classes: {some(names)}.",
+                f"{path} gives one image several classes: {first_few(names)}.",
                 f"Each image needs exactly one. {NAME_IT}",
             )
         labels.append("".join(names))

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from onchip.core import notes
 from onchip.core.errors import InputError
+from onchip.core.progress import format_bytes
 from onchip.data.folder import READ_ERRORS, Folder
-from onchip.data.progress import amount
 
 MAX_TEXT_BYTES = 256_000_000
 SEPARATORS = "\t;,|"
@@ -26,7 +26,7 @@ def read_text(folder: Folder, index: int) -> str:
     path = folder.path(index)
     if folder.stamp(index)[0] > MAX_TEXT_BYTES:
         raise InputError(
-            f"{path} is larger than the limit of {amount(MAX_TEXT_BYTES)} for a text file.",
+            f"{path} is larger than the limit of {format_bytes(MAX_TEXT_BYTES)} for a text file.",
             "Keep only the columns of file and label.",
         )
     try:

@@ -5,9 +5,9 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from onchip.core.classes import natural_key
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir
+from onchip.core.images import natural_key
 from onchip.data.folder import DiskFolder, Folder, Tree, packed
 from onchip.data.sources.layout import is_clutter
 

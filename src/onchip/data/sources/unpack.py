@@ -15,10 +15,10 @@ from typing import IO, Any
 
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir, replacing
+from onchip.core.progress import format_bytes, progress
 from onchip.data.cache import SPARE_BYTES, locked
 from onchip.data.examples import text_id
 from onchip.data.folder import READ_ERRORS, Folder, Span
-from onchip.data.progress import amount, progress
 
 FORMAT = 1
 MAX_RATIO, ALWAYS_ALLOWED_BYTES = 200, 256_000_000
@@ -42,7 +42,7 @@ def limit_expansion(path: str, packed: int, expanded: int) -> None:
     if expanded > max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * packed):
         raise InputError(
             f"{path} expands to more than {MAX_RATIO} times its size, which is the limit for "
-            f"anything over {amount(ALWAYS_ALLOWED_BYTES)}.",
+            f"anything over {format_bytes(ALWAYS_ALLOWED_BYTES)}.",
             "If you trust it, unpack it yourself and give the folder.",
         )
 
@@ -112,7 +112,9 @@ def _copy(folder: Folder, index: int, out: IO[bytes], free: int) -> None:
         while True:
             needed = max(size, out.tell() + CHUNK_BYTES)
             if needed + min(needed, SPARE_BYTES) > free:
-                raise OSError(f"over {amount(needed)} are needed and {amount(free)} are free")
+                raise OSError(
+                    f"over {format_bytes(needed)} are needed and {format_bytes(free)} are free"
+                )
             try:
                 chunk = file.read(CHUNK_BYTES)
             except READ_ERRORS as error:

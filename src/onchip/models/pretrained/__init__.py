@@ -1,7 +1,7 @@
 """Models from timm and Hugging Face transformers, read from safetensors without PyTorch."""
 
 from onchip.core.errors import InputError
-from onchip.models.pretrained.source import Source, is_pretrained
+from onchip.models.pretrained.source import ModelFiles, is_pretrained
 from onchip.runs.model import Model
 
 __all__ = ["is_pretrained", "load_pretrained"]
@@ -12,7 +12,7 @@ def load_pretrained(name_or_folder: str) -> Model:
     # These import JAX, which `is_pretrained` has no need of.
     from onchip.models.pretrained import from_timm, from_transformers, weights
 
-    source = Source(name_or_folder)
+    source = ModelFiles(name_or_folder)
     config = source.table("config.json")
     if "architecture" in config:
         card, naming = from_timm.describe(source, config)

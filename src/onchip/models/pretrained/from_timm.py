@@ -3,13 +3,11 @@
 import re
 from typing import Any, Literal
 
-from onchip.core.classes import ImageClass
-from onchip.core.preprocess import Preprocess
-from onchip.core.tables import require
-from onchip.models.pretrained import labels
-from onchip.models.pretrained.source import Config, Source
+from onchip.core.images import ImageClass, Preprocess
+from onchip.core.validation import require
+from onchip.models.architectures.resnet import LAYOUTS
+from onchip.models.pretrained.source import Config, ModelFiles, named_classes, unnamed_classes
 from onchip.models.pretrained.weights import Naming
-from onchip.models.resnet import LAYOUTS
 from onchip.runs.model import ModelCard
 
 MAX_CLASSES = 1_000_000
@@ -90,7 +88,7 @@ _VIT_NAMING = Naming(
 )
 
 
-def describe(source: Source, config: Config) -> tuple[ModelCard, Naming]:
+def describe(source: ModelFiles, config: Config) -> tuple[ModelCard, Naming]:
     name = config.get("architecture", str)
     # Old files have no inner table.
     settings = config.inner("pretrained_cfg") if "pretrained_cfg" in config else config
@@ -165,8 +163,8 @@ def _classes(config: Config, settings: Config) -> tuple[ImageClass, ...]:
     key = "label_names" if "label_names" in config else "labels"
     names = config.get(key, dict[str, str] | tuple[str, ...])
     if not names or not count:
-        return labels.unnamed(count)
+        return unnamed_classes(count)
     if isinstance(names, dict):
         names = [names.get(str(index), str(index)) for index in range(count)]
     require(len(names) == count, f"the length of {key}", len(names), f"num_classes, {count}")
-    return labels.named(names)
+    return named_classes(names)

@@ -3,12 +3,10 @@
 import re
 from typing import Any, Literal
 
-from onchip.core.classes import ImageClass
-from onchip.core.preprocess import Preprocess
-from onchip.core.tables import require
-from onchip.models import resnet
-from onchip.models.pretrained import labels
-from onchip.models.pretrained.source import Config, Source
+from onchip.core.images import ImageClass, Preprocess
+from onchip.core.validation import require
+from onchip.models.architectures import resnet
+from onchip.models.pretrained.source import Config, ModelFiles, named_classes
 from onchip.models.pretrained.weights import Naming
 from onchip.runs.model import ModelCard
 
@@ -67,7 +65,7 @@ _UNUSED = r"num_batches_tracked$|mask_token$|\bpooler\."
 _FILTERS: dict[int, Any] = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
-def describe(source: Source, config: Config) -> tuple[ModelCard, Naming]:
+def describe(source: ModelFiles, config: Config) -> tuple[ModelCard, Naming]:
     kind = config.get("model_type", str)
     if kind not in _FIXED:
         raise source.unsupported(f"the model_type {kind!r}", SUPPORTED)
@@ -89,7 +87,7 @@ def describe(source: Source, config: Config) -> tuple[ModelCard, Naming]:
     return card, Naming(_RULES[kind] | {r"(^|\|)(?!classifier)": rf"\g<1>{prefix}"}, _UNUSED)
 
 
-def _resnet(source: Source, config: Config) -> str:
+def _resnet(source: ModelFiles, config: Config) -> str:
     depths = config.get("depths", tuple[int, ...], (3, 4, 6, 3))
     widths = config.get("hidden_sizes", tuple[int, ...], (256, 512, 1024, 2048))
     bottleneck = config.get("layer_type", str, "bottleneck") == "bottleneck"
@@ -123,10 +121,10 @@ def _vit(config: Config, dinov2: bool, has_head: bool) -> dict[str, Any]:
 def _classes(config: Config) -> tuple[ImageClass, ...]:
     # transformers leaves the table out when it is the default.
     names = config.get("id2label", dict[str, str], {"0": "LABEL_0", "1": "LABEL_1"})
-    return labels.named([names.get(str(index), str(index)) for index in range(len(names))])
+    return named_classes([names.get(str(index), str(index)) for index in range(len(names))])
 
 
-def _preprocess(source: Source, channels: Literal[1, 3]) -> Preprocess:
+def _preprocess(source: ModelFiles, channels: Literal[1, 3]) -> Preprocess:
     config = source.table("preprocessor_config.json")
     resample = config.get("resample", Literal[0, 2, 3], 2)
     scale = config.get("rescale_factor", float, 1 / 255)
@@ -145,7 +143,7 @@ def _preprocess(source: Source, channels: Literal[1, 3]) -> Preprocess:
     )
 
 
-def _geometry(source: Source, config: Config) -> dict[str, Any]:
+def _geometry(source: ModelFiles, config: Config) -> dict[str, Any]:
     name = config.get("image_processor_type", str, config.get("feature_extractor_type", str, ""))
     family = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", name)
     if family not in ("", "ViT", "ConvNext", "Bit"):

@@ -1,15 +1,19 @@
-"""Where a pretrained model's files come from: a folder, the hub's cache, or the hub."""
+"""A pretrained model's files and class names: from a folder, the hub's cache, or the hub."""
 
+import collections
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from onchip.core.errors import InputError
+from onchip.core.images import ImageClass
 from onchip.core.notes import say
-from onchip.core.tables import convert
+from onchip.core.validation import convert
 
 WEIGHTS = "model.safetensors"
 MAX_CONFIG_BYTES = 16 * 2**20
@@ -46,7 +50,7 @@ def is_pretrained(text: str) -> bool:
     return owner in _PUBLISHERS or not (owner == "runs" or Path(owner).is_dir())
 
 
-class Source:
+class ModelFiles:
     def __init__(self, name: str) -> None:
         self.name = name
         folder = Path(name).expanduser()
@@ -146,3 +150,40 @@ class Config:
 
     def inner(self, key: str) -> "Config":
         return Config(self.values[key] if key in self else {}, f"{self.where}: {key}")
+
+
+BACKGROUND = ImageClass("background", "background")
+"""Output 0 of the TensorFlow models that have 1,001."""
+
+
+@functools.cache
+def imagenet_classes() -> tuple[ImageClass, ...]:
+    """In the order of the outputs. The ids are unique; the names are not (crane, maillot)."""
+    lines = (resources.files(__package__) / "imagenet.txt").read_text("utf-8").splitlines()
+    return tuple(ImageClass(*line.split(" ", 1)) for line in lines if not line.startswith("#"))
+
+
+def unnamed_classes(count: int) -> tuple[ImageClass, ...]:
+    """timm names no classes when they are ImageNet's."""
+    if count in (1000, 1001):
+        return (BACKGROUND, *imagenet_classes())[-count:]
+    return tuple(ImageClass.of(str(index)) for index in range(count))
+
+
+def named_classes(labels: Sequence[str]) -> tuple[ImageClass, ...]:
+    if len(labels) in (1000, 1001) and _are_imagenet(labels[-1000:]):
+        return unnamed_classes(len(labels))
+    wnids = {known.id: known for known in imagenet_classes()}
+    classes = [wnids.get(label) or ImageClass.of(label) for label in labels]
+    uses = collections.Counter(c.id for c in classes)
+    return tuple(
+        c if uses[c.id] == 1 else ImageClass(f"{c.id} ({index})", c.name)
+        for index, c in enumerate(classes)
+    )
+
+
+def _are_imagenet(labels: Sequence[str]) -> bool:
+    """Publishers list synonyms after a comma, and reword a few names to make them unique."""
+    names = (label.partition(",")[0].replace("_", " ").strip().lower() for label in labels)
+    pairs = zip(names, imagenet_classes(), strict=True)
+    return sum(name == known.name.lower() for name, known in pairs) >= 980

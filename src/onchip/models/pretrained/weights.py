@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from onchip.core.errors import InputError
-from onchip.models.build import build
-from onchip.models.compute import Compute
-from onchip.models.pretrained.source import Source
+from onchip.models.pretrained.source import ModelFiles
+from onchip.models.registry import build
+from onchip.ops.context import Compute
 from onchip.runs.model import Model, ModelCard
 
 _LEAVES = {
@@ -40,7 +40,7 @@ class Naming:
         return name.split("|")
 
 
-def read(source: Source, card: ModelCard, naming: Naming) -> Model:
+def read(source: ModelFiles, card: ModelCard, naming: Naming) -> Model:
     groups = build(card, Compute()).shapes
     with source.tensors() as file:
         left = set(file.keys())
@@ -62,7 +62,7 @@ def read(source: Source, card: ModelCard, naming: Naming) -> Model:
 
 
 def _tensor(
-    source: Source, file: Any, left: set[str], theirs: str, ours: str, shape: tuple[int, ...]
+    source: ModelFiles, file: Any, left: set[str], theirs: str, ours: str, shape: tuple[int, ...]
 ) -> np.ndarray:
     """Take one tensor out of `left`, in onchip's layout."""
     is_kernel = ours.endswith(".kernel")

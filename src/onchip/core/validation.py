@@ -1,0 +1,121 @@
+"""Build dataclasses from TOML or JSON tables, refusing unknown keys and wrong types by name."""
+
+import dataclasses
+import functools
+import math
+import reprlib
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+from onchip.core.errors import InputError, suggest
+
+T = TypeVar("T")
+
+_WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+_LARGEST = 2**63
+_brief = reprlib.Repr()
+_brief.maxlevel, _brief.maxstring, _brief.maxother = 2, 200, 200
+
+
+def _shown(value: object) -> str:
+    try:
+        return _brief.repr(value)
+    except ValueError:  # Python refuses to print thousands of digits.
+        return "a huge number"
+
+
+def from_dict(kind: type[T], table: object, where: str) -> T:
+    """`table` as an instance of the dataclass `kind`. Errors start with `where`."""
+    if not isinstance(table, dict):
+        raise InputError(f"{where} must be a table of keys and values, not {_shown(table)}.")
+    hints = _hints(kind)
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    for key in table:
+        if key not in fields:
+            raise InputError(f"{where} has the unknown key {key!r}.", suggest(str(key), fields))
+    for name, field in fields.items():
+        if name not in table and field.default is field.default_factory is dataclasses.MISSING:
+            raise InputError(f"{where} lacks the key {name!r}.", "Add it.")
+    values = {key: convert(hints[key], value, f"{where}: {key}") for key, value in table.items()}
+    try:
+        return kind(**values)
+    except InputError as error:
+        raise InputError(f"{where}: {error.cause}", error.fix) from None
+
+
+def convert(hint: Any, value: Any, where: str) -> Any:
+    """`value` checked against the type annotation `hint`."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return value
+    if origin in (types.UnionType, typing.Union):
+        return _either(arguments, value, where)
+    if origin is Literal:
+        if not any(value == choice and type(value) is type(choice) for choice in arguments):
+            fix = suggest(str(value), map(str, arguments))
+            raise InputError(f"{where} cannot be {_shown(value)}.", fix)
+        return value
+    if origin is tuple:
+        return _sequence(arguments, value, where)
+    if origin is list:
+        return list(_sequence((arguments[0], ...), value, where))
+    if typing.is_typeddict(hint):
+        return _open_table(hint, value, where)
+    if origin is dict:
+        if not isinstance(value, dict):
+            raise InputError(f"{where} must be a table of keys and values, not {_shown(value)}.")
+        return {key: convert(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    if dataclasses.is_dataclass(hint):
+        return from_dict(hint, value, where)  # type: ignore[arg-type]
+    if hint in (int, float) and type(value) in (int, float) and abs(value) < _LARGEST:
+        if hint is float or value == int(value):  # People write 1e5 steps.
+            return hint(value)
+    elif hint in (int, float) and type(value) is int:
+        raise InputError(f"{where} is too large: {_shown(value)}.")
+    if type(value) is not hint or (hint is float and not math.isfinite(value)):
+        raise InputError(f"{where} must be {_WORDS[hint]}, not {_shown(value)}.")
+    return value
+
+
+def _open_table(kind: Any, table: object, where: str) -> dict[str, Any]:
+    """A TypedDict names the keys that must be right. Others pass as they are."""
+    if not isinstance(table, dict):
+        raise InputError(f"{where} must be a table of keys and values, not {_shown(table)}.")
+    if missing := kind.__required_keys__ - table.keys():
+        raise InputError(f"{where} lacks the key {min(missing)!r}.", "Add it.")
+    hints = _hints(kind)
+    return {k: convert(hints.get(k, Any), value, f"{where}: {k}") for k, value in table.items()}
+
+
+def _either(hints: tuple[Any, ...], value: Any, where: str) -> Any:
+    if value is None and type(None) in hints:
+        return None
+    *others, last = (hint for hint in hints if hint is not type(None))
+    for hint in others:
+        try:
+            return convert(hint, value, where)
+        except InputError:
+            continue
+    return convert(last, value, where)
+
+
+def _sequence(hints: tuple[Any, ...], value: Any, where: str) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple):
+        raise InputError(f"{where} must be a list, not {_shown(value)}.")
+    if hints[-1] is Ellipsis:
+        hints = (hints[0],) * len(value)
+    if len(value) != len(hints):
+        raise InputError(f"{where} must have {len(hints)} entries, not {len(value)}.")
+    return tuple(
+        convert(hint, item, f"{where} entry {position}")
+        for position, (hint, item) in enumerate(zip(hints, value, strict=True), start=1)
+    )
+
+
+def require(holds: bool, name: str, value: object, rule: str) -> None:
+    """Refuse a setting whose value breaks `rule`, worded to follow "must be"."""
+    if not holds:
+        raise InputError(f"{name} must be {rule}, not {_shown(value)}.")

@@ -1,0 +1,1 @@
+"""The built-in architectures. `models.registry` names them."""

@@ -1,0 +1,188 @@
+"""The Vision Transformer (Dosovitskiy et al., 2020), also in DINOv2's form (Oquab et al., 2023)."""
+
+import dataclasses
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from onchip.core.errors import InputError
+from onchip.core.validation import from_dict, require
+from onchip.models.initializers import constant, ones, truncated_normal, zeros
+from onchip.models.layers import Backbone, Conv, Dense, weight
+from onchip.ops.context import Compute, ForwardContext
+from onchip.runs.model import ModelCard
+
+LIMITS = {"width": 8192, "depth": 128, "heads": 128, "mlp_width": 65_536, "patch": 64, "grid": 256}
+FUSED_ATTENTION_TOKENS = 128
+"""Below this, the attention scores are smaller than the MLP's activations, and cheap to store."""
+
+small = truncated_normal(0.02)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The defaults are ViT-S/16."""
+
+    width: int = 384
+    depth: int = 12
+    heads: int = 6
+    mlp_width: int = 1536
+    patch: int = 16
+    grid: int = 14
+    """The side, in patches, of the stored position embeddings. Other sizes interpolate them."""
+    antialias: bool = False
+    """Interpolate positions as timm does, not as transformers does."""
+    layer_scale: float | None = None
+    """Give each residual branch a gain a channel, which starts at this value."""
+    epsilon: float = 1e-6
+    pool: Literal["token", "token+mean"] = "token"
+    """The features: the class token, or it beside the mean of the patches."""
+
+    def __post_init__(self) -> None:
+        for name, limit in LIMITS.items():
+            value = getattr(self, name)
+            require(1 <= value <= limit, name, value, f"from 1 to {limit}")
+        require(self.width % self.heads == 0, "heads", self.heads, "a divisor of width")
+        require(self.epsilon > 0, "epsilon", self.epsilon, "above 0")
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, options: Options) -> None:
+        self.epsilon = options.epsilon
+        self.scale = weight((options.width,), ones)
+        self.bias = weight((options.width,), zeros)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        centred = wide - wide.mean(-1, keepdims=True)
+        gain = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
+        return (centred * gain * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+class Branch(nnx.Module):
+    """The weights of a residual branch, attention or MLP: a norm, then two dense layers."""
+
+    def __init__(self, options: Options, expanded: int, mixed: int) -> None:
+        self.norm = LayerNorm(options)
+        self.expand = Dense(options.width, expanded, kernel=small)
+        self.project = Dense(mixed, options.width, kernel=small)
+        start = options.layer_scale
+        self.gain = None if start is None else weight((options.width,), constant(start))
+
+    def start(self, x: jax.Array, run: ForwardContext) -> jax.Array:
+        return self.expand(self.norm(x), run)
+
+    def finish(self, mixed: jax.Array, run: ForwardContext) -> jax.Array:
+        y = self.project(mixed, run)
+        return y if self.gain is None else y * self.gain[...].astype(y.dtype)
+
+
+class Block(nnx.Module):
+    def __init__(self, options: Options) -> None:
+        self.heads = options.heads
+        self.attention = Branch(options, 3 * options.width, options.width)
+        self.mlp = Branch(options, options.mlp_width, options.mlp_width)
+
+    def __call__(self, x: jax.Array, run: ForwardContext, wanted: slice = slice(None)) -> jax.Array:
+        """The new values of the `wanted` tokens, each of which attends to all."""
+        batch, tokens, _ = x.shape
+        qkv = self.attention.start(x, run).reshape(batch, tokens, 3, self.heads, -1)
+        mixed = attend(qkv[:, wanted, 0], qkv[:, :, 1], qkv[:, :, 2], run.compute)
+        x = x[:, wanted] + self.attention.finish(mixed.reshape(*mixed.shape[:2], -1), run)
+        return x + self.mlp.finish(gelu(self.mlp.start(x, run)), run)
+
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, compute: Compute) -> jax.Array:
+    """Attention on (batch, token, head, channel) arrays, with its softmax in float32."""
+    if _suits_cudnn(query, compute):
+        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    scores = jnp.einsum("bqhc,bkhc->bhqk", query, key, preferred_element_type=jnp.float32)
+    shares = jax.nn.softmax(scores / math.sqrt(query.shape[-1]))
+    return jnp.einsum("bhqk,bkhc->bqhc", shares.astype(value.dtype), value)
+
+
+def _suits_cudnn(query: jax.Array, compute: Compute) -> bool:
+    """cuDNN's fused attention needs Ampere or later, as bfloat16 does."""
+    _, tokens, _, channels = query.shape
+    chip = (compute.platform, compute.dtype) == ("gpu", "bfloat16") and not compute.plain
+    return chip and tokens >= FUSED_ATTENTION_TOKENS and channels % 8 == 0 and channels <= 128
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """The exact form, by `erf`: `jax.nn.gelu` uses `erfc`, which costs several times as much."""
+    wide = x.astype(jnp.float32)
+    return (wide * (0.5 + 0.5 * jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
+
+
+def bicubic(stored: int, wanted: int, antialias: bool) -> np.ndarray:
+    """The (wanted, stored) matrix of PyTorch's bicubic resize along one axis."""
+    ratio = stored / wanted
+    centres = (np.arange(wanted)[:, None] + 0.5) * ratio - 0.5
+    if antialias:
+        weights = _cubic((np.arange(stored) - centres) / max(ratio, 1), -0.5)
+        return weights / weights.sum(1, keepdims=True)
+    taps = np.arange(-2, stored + 2)
+    return _cubic(taps - centres, -0.75) @ np.eye(stored)[taps.clip(0, stored - 1)]
+
+
+def _cubic(offset: np.ndarray, slope: float) -> np.ndarray:
+    d = np.abs(offset)
+    near = ((slope + 2) * d - (slope + 3)) * d * d + 1
+    return np.select([d <= 1, d < 2], [near, slope * (((d - 5) * d + 8) * d - 4)])
+
+
+class ViT(Backbone):
+    def __init__(self, card: ModelCard) -> None:
+        self.options = options = from_dict(Options, card.options, "The model")
+        height, width, channels = card.preprocess.shape
+        patch = options.patch
+        if height % patch or width % patch:
+            raise InputError(
+                f"This model cuts images into patches of {patch} pixels, "
+                f"which do not fill {width}x{height}.",
+                f"Use a multiple of {patch}, such as --image-size {-(-height // patch) * patch}.",
+            )
+        self.patches = Conv(channels, options.width, (patch, patch), stride=patch, kernel=small)
+        self.token = weight((options.width,), small)
+        self.positions = weight((1 + options.grid**2, options.width), small)
+        self.blocks = nnx.List(Block(options) for _ in range(options.depth))
+        self.norm = LayerNorm(options)
+        super().__init__(card, options.width * (1 if options.pool == "token" else 2))
+
+    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
+        patches = self._embed(x)
+        batch, width = len(patches), self.options.width
+        token = (self.token[...] + self.positions[0]).astype(x.dtype)
+        x = jnp.concatenate(
+            [jnp.broadcast_to(token, (batch, 1, width)), patches.reshape(batch, -1, width)], 1
+        )
+        *blocks, last = self.blocks
+        for block in blocks:
+            x = block(x, run)
+        # Apart, so that the compiler drops the patches' share of the last block when it is unused.
+        features = self.norm(last(x, run, slice(1)))[:, 0]
+        grid = self.norm(last(x, run, slice(1, None))).reshape(patches.shape)
+        if self.options.pool == "token+mean":
+            beside = jnp.broadcast_to(features[:, None, None], grid.shape)
+            features = jnp.concatenate([features, grid.mean((1, 2))], -1)
+            grid = jnp.concatenate([beside, grid], -1)
+        run.extras["feature_map"] = grid
+        return self.classify(features, run)
+
+    def _embed(self, x: jax.Array) -> jax.Array:
+        """Patches do not overlap, so their convolution is one matrix product."""
+        patch, side = self.options.patch, self.options.grid
+        batch, rows, columns = len(x), x.shape[1] // patch, x.shape[2] // patch
+        cut = x.reshape(batch, rows, patch, columns, -1).swapaxes(2, 3)
+        kernel = self.patches.kernel[...].astype(x.dtype).reshape(-1, self.options.width)
+        positions = self.positions[1:].reshape(side, side, -1)
+        if (rows, columns) != (side, side):
+            down, across = (bicubic(side, n, self.options.antialias) for n in (rows, columns))
+            positions = jnp.einsum("ri,cj,ijw->rcw", down, across, positions, precision="highest")
+        assert self.patches.bias is not None
+        offset = (positions + self.patches.bias[...]).astype(x.dtype)
+        return cut.reshape(batch, rows, columns, -1) @ kernel + offset

@@ -1,0 +1,116 @@
+"""Opens whatever the user gave as RUN: a run, a model file, a Keras model or a hub name."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from onchip.core.errors import InputError
+from onchip.core.images import ImageClass
+from onchip.models import registry
+from onchip.models.keras import KERAS, is_keras_model
+from onchip.models.keras.assume import KerasHints
+from onchip.models.keras.files import is_keras_file
+from onchip.models.network import Network
+from onchip.models.registry import build
+from onchip.ops.context import Compute
+from onchip.runs import folder
+from onchip.runs.folder import RunFolder, local_run
+from onchip.runs.model import Model, ModelCard, read_model
+from onchip.storage.bucket import is_address
+
+FLAX = "flax"
+"""The architecture of a user's own module, which only their code can build."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    run: RunFolder | None = None
+    imported: bool = False
+    """It comes straight from Keras, so its classes and preprocessing were told or assumed."""
+    recipe: str | None = None
+    """The recipe that gave a file of weights alone its layers."""
+
+
+def network_builder(card: ModelCard, module: Any) -> Callable[[Compute], Network]:
+    if card.architecture == KERAS:
+        from onchip.models.keras.network import from_keras
+
+        return functools.partial(from_keras, card)
+    if card.architecture != FLAX:
+        return functools.partial(build, card)
+    if module is None or isinstance(module, str):
+        raise InputError(
+            "These weights belong to a Flax module of your own, which onchip cannot build.",
+            "In Python, pass an instance of it as model=.",
+        )
+    from onchip.models.custom import from_flax
+
+    return lambda compute: from_flax(module, card, compute)
+
+
+def with_classes(model: Model, classes: Sequence[ImageClass], seed: int = 0) -> Model:
+    return registry.with_classes(
+        model, classes, seed, lambda card, compute: network_builder(card, None)(compute)
+    )
+
+
+def load_model(name: Any, hints: KerasHints | None = None) -> LoadedModel:
+    """`hints` supply what a Keras model does not say of itself."""
+    hints = hints or KerasHints()
+    if is_keras_model(name):
+        from onchip.models.keras.source import open_in_memory
+
+        return LoadedModel(open_in_memory(name, hints), imported=True)
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        raise InputError(f"{name!r:.80} is not a run.", "Give a run folder or a model file.")
+    path = local_run(name)
+    if (
+        path.name in (folder.MODEL, folder.CARD, folder.RECORD)
+        and RunFolder(path.parent).holds_run()
+    ):
+        path = path.parent
+    if is_keras_file(path):
+        from onchip.models.keras.source import open_file
+
+        model, recipe = open_file(path, hints)
+        return LoadedModel(model, imported=True, recipe=recipe)
+    saved = _open_own(name, path)
+    refuse_hints(hints, str(name))
+    return saved
+
+
+def refuse_hints(hints: KerasHints, what: str) -> None:
+    if hints.given:
+        raise InputError(
+            f"{hints.given[0]} is for a model that comes straight from Keras, unlike {what}.",
+            "Leave it out.",
+        )
+
+
+def _open_own(name: str | os.PathLike[str], path: Path) -> LoadedModel:
+    if RunFolder(path).holds_run():
+        return LoadedModel(RunFolder(path).model(), RunFolder(path))
+    if path.is_file():
+        if path.suffix.lower() == ".onnx":
+            raise InputError("onchip writes ONNX but does not read it.", "Give the run's folder.")
+        return LoadedModel(read_model(path))
+    from onchip.models.pretrained import is_pretrained, load_pretrained
+
+    # `runs/7` has the form of a hub name, but beside a folder `runs` it is a mistyped path.
+    mistyped = not path.exists() and len(path.parts) > 1 and path.parent.is_dir()
+    mistyped |= is_address(name) or (not path.exists() and path.suffix in (".h5", ".keras"))
+    if not mistyped and is_pretrained(os.fspath(name)):
+        return LoadedModel(load_pretrained(os.fspath(name)))
+    if (path / folder.MODEL).is_file():
+        return LoadedModel(read_model(path / folder.MODEL))
+    inside = sorted(found.parent for found in path.glob(f"*/{folder.RECORD}"))
+    raise InputError(
+        f"{name} {'holds no run' if path.exists() else 'does not exist'}.",
+        f"Did you mean {inside[-1]}?"
+        if inside
+        else "Give a run folder, a model file, or a pretrained name such as timm/resnet18.a1_in1k.",
+    )

@@ -1,0 +1,106 @@
+"""Convolution, pooling, normalisation and dropout on (batch, height, width, channel) arrays."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onchip.ops import choose, fourier, fused, normalize, patches, pooling, winograd
+from onchip.ops.context import ForwardContext
+from onchip.ops.shapes import NO_PADDING, Padding
+
+__all__ = [
+    "NO_PADDING",
+    "Padding",
+    "avg_pool",
+    "batch_norm",
+    "conv",
+    "conv_pool",
+    "dense",
+    "dropout",
+    "max_pool",
+]
+
+
+def conv(
+    x: jax.Array, kernel: jax.Array, stride: int, padding: Padding, run: ForwardContext
+) -> jax.Array:
+    if plan := choose.fusing(x.shape, kernel.shape, stride, padding, run):
+        return fused.conv(x, kernel, stride, padding, plan)
+    algorithm = choose.convolution(x.shape, kernel.shape, stride, padding, run)
+    match algorithm.name:
+        case "winograd":
+            return winograd.conv(x, kernel, padding, algorithm.tile)
+        case "fourier":
+            return fourier.conv(x, kernel, padding)
+        case "patches":
+            return patches.conv(x, kernel, stride, padding)
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def conv_pool(
+    x: jax.Array, kernel: jax.Array, padding: Padding, side: int, run: ForwardContext
+) -> jax.Array:
+    """A stride-1 convolution, then max pooling over windows that do not overlap."""
+    if plan := choose.fusing(x.shape, kernel.shape, 1, padding, run, pools=side == 2):
+        y = fused.conv(x, kernel, 1, padding, plan)
+        return y if plan.pools else max_pool(y, side, side, NO_PADDING, run)
+    if choose.pools_within_patches(kernel.shape, side, run):
+        return patches.conv_pool(x, kernel, padding, side)
+    y = conv(x, kernel, 1, padding, run)
+    if choose.convolution(x.shape, kernel.shape, 1, padding, run).name != "fourier":
+        return max_pool(y, side, side, NO_PADDING, run)
+    # In the order that the Fourier method leaves the values in, which is then undone on fewer.
+    inner = y.transpose(1, 2, 0, 3).reshape(1, *y.shape[1:3], -1)
+    pooled = max_pool(inner, side, side, NO_PADDING, run)
+    return pooled.reshape(*pooled.shape[1:3], len(y), -1).transpose(2, 0, 1, 3)
+
+
+def dense(x: jax.Array, kernel: jax.Array, run: ForwardContext) -> jax.Array:
+    if plan := choose.fusing_dense(x.shape, kernel.shape, run):
+        return fused.conv(x[:, None, None], kernel[None, None], 1, NO_PADDING, plan)[:, 0, 0]
+    return x @ kernel
+
+
+def max_pool(
+    x: jax.Array, window: int, stride: int, padding: Padding, run: ForwardContext
+) -> jax.Array:
+    if choose.pools_by_slices(window, run):
+        return pooling.max_pool(x, window, stride, padding, run.compute.platform == "cpu")
+    return lax.reduce_window(
+        x,
+        -jnp.inf,
+        lax.max,
+        (1, window, window, 1),
+        (1, stride, stride, 1),
+        ((0, 0), *padding, (0, 0)),
+    )
+
+
+def avg_pool(
+    x: jax.Array, window: int, stride: int, padding: Padding, run: ForwardContext
+) -> jax.Array:
+    """Padding counts as zeros."""
+    total = lax.reduce_window(
+        x, 0.0, lax.add, (1, window, window, 1), (1, stride, stride, 1), ((0, 0), *padding, (0, 0))
+    )
+    return total / window**2
+
+
+def batch_norm(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, run: ForwardContext
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`x` normalised by its own statistics, then their mean and variance in float32."""
+    if not run.compute.plain:
+        return normalize.batch_norm(x, scale, bias, epsilon)
+    wide, axes = x.astype(jnp.float32), tuple(range(x.ndim - 1))
+    mean, variance = wide.mean(axes), wide.var(axes)
+    y = (wide - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias
+    return y.astype(x.dtype), mean, variance
+
+
+def dropout(x: jax.Array, rate: float, run: ForwardContext) -> jax.Array:
+    if not run.train or rate == 0:
+        return x
+    return jnp.where(normalize.keep_mask(run.next_key(), x.shape, rate), x * (1 / (1 - rate)), 0)

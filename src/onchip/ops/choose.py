@@ -1,0 +1,114 @@
+"""Which algorithm runs for which shape and chip. docs/cpu-kernels.md gives the reasons."""
+
+import itertools
+import math
+from typing import Literal, NamedTuple
+
+from onchip.ops import fourier, fused, pooling, winograd
+from onchip.ops.context import ForwardContext
+from onchip.ops.fused import cpus
+from onchip.ops.shapes import FEW_CHANNELS, Padding, Size, output_size
+
+Shape = tuple[int, ...]
+
+MOVE = 30
+"""Writing a value to memory and reading it back takes about as long as this many multiply-adds."""
+MAX_FOURIER_SIDE = 40
+NARROW_DENSE = 16
+EVALUATION_POINTS = 6
+"""Winograd's larger tiles are faster, but more than double the rounding error of the logits."""
+
+
+class Algorithm(NamedTuple):
+    name: Literal["lax", "patches", "fourier", "winograd"]
+    tile: int = 0
+
+
+def fusing(
+    x: Shape, kernel: Shape, stride: int, padding: Padding, run: ForwardContext, pools: bool = False
+) -> fused.Plan | None:
+    """How to run a fused kernel, which beats every other algorithm wherever it can run."""
+    most = max(winograd.POINTS)
+    if not (cpu := _fusing_cpu(run)):
+        return None
+    if stride > 1 or max(kernel[:2]) >= most:
+        return fused.Plan(cpu, None, None)
+    size = output_size(x[1:3], kernel[:2], 1, padding)
+    tile = _tile(x[0], size, kernel[:2], pools, most if run.train else EVALUATION_POINTS)
+    gradient_tile = _tile(x[0], x[1:3], kernel[:2], pools, most)
+    return fused.Plan(cpu, None if kernel[2] < FEW_CHANNELS else tile, gradient_tile, pools)
+
+
+def fusing_dense(x: Shape, kernel: Shape, run: ForwardContext) -> fused.Plan | None:
+    """XLA's products are as fast as a fused kernel, except for a narrow layer's gradient."""
+    cpu = _fusing_cpu(run) if run.train and len(x) == 2 else None
+    return fused.Plan(cpu, None, None) if cpu and kernel[1] <= NARROW_DENSE else None
+
+
+def _tile(batch: int, size: Size, window: Size, even: bool, most: int) -> Size:
+    """Fitted to measurements: a point costs twice as much once a tile has 42 of them, and
+    transforming the kernel as much as 8 tiles.
+    """
+
+    def cost(tile: Size) -> int:
+        points = math.prod(side + taps - 1 for side, taps in zip(tile, window, strict=True))
+        tiles = batch * math.ceil(size[0] / tile[0]) * math.ceil(size[1] / tile[1])
+        return points * (tiles + 8) * (points + 42)
+
+    step = 1 + even
+    sides = (range(step, max(step, most + 1 - taps) + 1, step) for taps in window)
+    return min(itertools.product(*sides), key=cost)
+
+
+def convolution(
+    x: Shape, kernel: Shape, stride: int, padding: Padding, run: ForwardContext
+) -> Algorithm:
+    """The cheapest in JAX, by an estimate from shapes alone so that a run can be repeated."""
+    if not _tuned_for_cpu(run):
+        return Algorithm("lax")
+    rows, columns, inputs, filters = kernel
+    if stride > 1 or inputs < FEW_CHANNELS or max(rows, columns) < 3 or min(map(min, padding)) < 0:
+        return Algorithm("patches")
+    batch, size = x[0], (x[1], x[2])
+    height, width = output_size(size, (rows, columns), 1, padding)
+
+    def transformed(terms: int, images: int, work_a_value: int) -> int:
+        """Transforms of images and kernel, and a matrix product for each term."""
+        pairs = inputs * filters
+        an_image = pairs + (inputs + filters) * (work_a_value + 2 * MOVE)
+        return terms * (images * an_image + pairs * (rows * columns + 2 * MOVE))
+
+    copied = batch * height * width * rows * columns * inputs
+    costs = {Algorithm("patches"): copied * (filters + MOVE)}
+    if max(size) <= MAX_FOURIER_SIDE:
+        down, across = fourier.period(size, padding)
+        # A kernel of one row or column is transformed along itself alone.
+        length, lines = (
+            (across, down) if rows == 1 else (down, across) if columns == 1 else (down * across, 1)
+        )
+        costs[Algorithm("fourier")] = transformed(3 * length // 2, batch * lines, max(size))
+    if min(rows, columns) >= 3:
+        most = max(winograd.POINTS) if run.train else EVALUATION_POINTS
+        for tile in range(2, most + 2 - max(rows, columns)):
+            points = (tile + rows - 1) * (tile + columns - 1)
+            tiles = batch * math.ceil(height / tile) * math.ceil(width / tile)
+            costs[Algorithm("winograd", tile)] = transformed(points, tiles, points)
+    return min(costs, key=costs.__getitem__)
+
+
+def pools_within_patches(kernel: Shape, side: int, run: ForwardContext) -> bool:
+    return _tuned_for_cpu(run) and kernel[2] < FEW_CHANNELS and side == 2
+
+
+def pools_by_slices(window: int, run: ForwardContext) -> bool:
+    """A TPU keeps `lax`, whose gradient its compiler has a kernel for."""
+    return run.compute.platform != "tpu" and not run.compute.plain and window <= pooling.MAX_WINDOW
+
+
+def _fusing_cpu(run: ForwardContext) -> cpus.Cpu | None:
+    return cpus.best() if _tuned_for_cpu(run) and run.compute.alone else None
+
+
+def _tuned_for_cpu(run: ForwardContext) -> bool:
+    compute = run.compute
+    return compute.platform == "cpu" and compute.dtype == "float32" and not compute.plain

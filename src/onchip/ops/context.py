@@ -1,0 +1,39 @@
+"""What a network is told about the chip it will run on, and about the pass it is in."""
+
+import dataclasses
+
+import jax
+
+from onchip.hardware.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """Operations choose their algorithm from this and from shapes, never from JAX's backend."""
+
+    platform: str = "cpu"
+    dtype: str = "float32"
+    plain: bool = False
+    """Use only the textbook `lax` operations: for exports, FLOP counts and reference results."""
+    alone: bool = False
+    """The program is sure to run on one device of `platform`, and so may hold code for it."""
+
+    @classmethod
+    def on(cls, target: Target) -> "Compute":
+        return cls(target.platform, target.precision, alone=len(target.devices) == 1)
+
+
+@dataclasses.dataclass
+class ForwardContext:
+    """One forward pass. Layers draw keys from it and leave side results in `extras`."""
+
+    compute: Compute
+    train: bool = False
+    key: jax.Array | None = None
+    extras: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    _draws: int = 0
+
+    def next_key(self) -> jax.Array:
+        assert self.key is not None, "a training pass needs a key"
+        self._draws += 1
+        return jax.random.fold_in(self.key, self._draws)

@@ -1,0 +1,212 @@
+"""Compiles a kernel with llvmlite, and gives XLA a handler that runs it on its own threads.
+
+The numbers are places, in 8-byte words, in the structures of `xla/ffi/api/c_api.h`.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from onchip.hardware import compile_cache
+from onchip.ops.fused.cpus import Cpu
+from onchip.ops.fused.ir import Code, Int, Pointer
+
+API_VERSION = 0, 3
+FRAME = {"extension": 1, "api": 2, "context": 3, "arguments": 9, "results": 14, "future": 21}
+API = {
+    "Error_Destroy": 8,
+    "ThreadPool_Schedule": 17,
+    "Future_Create": 19,
+    "Future_SetAvailable": 20,
+}
+BUFFER_DATA, EXTENSION_METADATA, METADATA_VERSION, METADATA_TRAITS = 3, 3, 3, 4
+
+# The threads share these words, at the start of the last result. Their own memory follows.
+NEXT_PIECE, NEXT_WORKER, FINISHED, API_ADDRESS, FUTURE, BUFFERS = 0, 8, 9, 10, 11, 12
+SHARED_FLOATS = 64
+CACHE_LINE = 16
+"""In floats."""
+
+Work = Callable[[Code, Int, list[Pointer], Pointer], None]
+"""Writes the code for a piece, given its number, the call's buffers and the thread's memory."""
+
+_WIDE = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
+
+def module(
+    work: Work, pieces: int, workers: int, memory: int, arguments: list[str], results: list[str]
+) -> str:
+    """`memory` is in floats for each worker; `arguments` and `results` are types of element."""
+    worker = _worker(work, pieces, workers, memory, [*arguments, *results])
+    handler = _handler(workers, len(arguments), len(results))
+    return "\n".join(
+        [
+            *sorted(worker.declarations),
+            f"define internal void @worker(i64* %shared) {_WIDE} {{",
+            *worker.lines,
+            "ret void\n}\ndefine i64 @handler(i64* %frame) nounwind {",
+            *handler.lines,
+            "ret i64 0\n}",
+        ]
+    )
+
+
+def scratch_floats(workers: int, memory: int) -> int:
+    return SHARED_FLOATS + CACHE_LINE + workers * memory
+
+
+def _handler(workers: int, arguments: int, results: int) -> Code:
+    """Nothing waits: the call returns a future, which the last worker to finish completes."""
+    code = Code()
+    frame, request = Pointer(code, "i64*", "%frame"), _request(code)
+    extension = frame[FRAME["extension"]]
+    with code.when(code.integer(0).below(extension)):
+        metadata = extension.address_of("i64")[EXTENSION_METADATA].address_of("i64")
+        metadata[METADATA_VERSION] = API_VERSION[0] | API_VERSION[1] << 32
+        metadata[METADATA_TRAITS] = 0
+    with code.when(extension.below(1)):
+        *buffers, scratch = (
+            frame[FRAME[group]].address_of("i64")[number].address_of("i64")[BUFFER_DATA]
+            for group, count in (("arguments", arguments), ("results", results + 1))
+            for number in range(count)
+        )
+        shared, api = scratch.address_of("i64"), frame[FRAME["api"]]
+        for place, buffer in enumerate(buffers, BUFFERS):
+            shared[place] = buffer
+        shared[NEXT_PIECE] = shared[NEXT_WORKER] = shared[FINISHED] = 0
+        shared[API_ADDRESS] = api
+        _ask(api, "Future_Create", request, 0)
+        shared[FUTURE] = frame[FRAME["future"]] = request[2]
+        task = Int(code, "i64", code.assign("ptrtoint void (i64*)* @worker to i64"))
+        for _ in code.range(1, workers) if workers > 1 else ():
+            error = _ask(
+                api, "ThreadPool_Schedule", request, frame[FRAME["context"]], task, scratch
+            )
+            # XLA has no pool when it is told to use one thread.
+            with code.when(code.integer(0).below(error)):
+                _ask(api, "Error_Destroy", request, error)
+                code.write(f"call void @worker({shared})")
+        code.write(f"call void @worker({shared})")
+    return code
+
+
+def _worker(work: Work, pieces: int, workers: int, memory: int, elements: list[str]) -> Code:
+    code = Code()
+    shared, request = Pointer(code, "i64*", "%shared"), _request(code)
+    buffers = [shared[place].address_of(element) for place, element in enumerate(elements, BUFFERS)]
+    number = (shared + NEXT_WORKER).add_atomically(1)
+    own = (shared.to("float") + (SHARED_FLOATS + number * memory)).aligned(4 * CACHE_LINE)
+    for _ in code.range(0, pieces + 1):
+        piece = (shared + NEXT_PIECE).add_atomically(1)
+        with code.when(code.integer(pieces - 1).below(piece)):
+            before = (shared + FINISHED).add_atomically(1)
+            with code.when((before - (workers - 1)).below(1)):
+                _ask(shared[API_ADDRESS], "Future_SetAvailable", request, shared[FUTURE])
+            code.leave()
+        work(code, piece, buffers, own)
+    return code
+
+
+def _request(code: Code) -> Pointer:
+    return Pointer(code, "i64*", code.assign("alloca i64, i64 8"))
+
+
+def _ask(api: Int, function: str, request: Pointer, *fields: Int | int) -> Int:
+    """Each function takes a structure: its size, no extension, and then its own fields."""
+    for place, value in enumerate([8 * (2 + len(fields)), 0, *fields]):
+        request[place] = value
+    callee = api.address_of("i64")[API[function]].address_of("i64 (i64*)")
+    return Int(api.code, "i64", api.code.assign(f"call i64 {callee.name}({request})"))
+
+
+ELEMENTS = {"float32": "float", "int8": "i8"}
+_registering = threading.Lock()
+_registered: set[str] = set()
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel:
+    title: str
+    cpu: Cpu
+    arguments: Sequence[jax.ShapeDtypeStruct]
+    results: Sequence[jax.ShapeDtypeStruct]
+    work: Work
+    pieces: int
+    memory: int
+    """Floats that each thread needs."""
+
+    def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        # The code is written for exactly these arrays, and checks no bounds.
+        found, wanted = ([(a.shape, a.dtype) for a in own] for own in (arrays, self.arguments))
+        if found != wanted:
+            raise TypeError(f"This {self.title} takes {wanted}, not {found}.")
+        return _primitive.bind(*arrays, kernel=self)
+
+    @property
+    def workers(self) -> int:
+        return min(self.pieces, self.cpu.cores)
+
+    @functools.cached_property
+    def target(self) -> str:
+        """The name that XLA calls it by. It follows from the code, as cached programs require."""
+        elements = ([ELEMENTS[a.dtype.name] for a in own] for own in (self.arguments, self.results))
+        text = module(self.work, self.pieces, self.workers, self.memory, *elements)
+        features = ",".join(f"+{flag}" for flag in self.cpu.flags)
+        name = f"onchip_{self.title}_{hashlib.sha256((features + text).encode()).hexdigest()[:24]}"
+        with _registering:
+            if name not in _registered:
+                capsule = jax.ffi.pycapsule(_load(name, text, features))
+                jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+                _registered.add(name)
+        return name
+
+
+def _load(name: str, text: str, features: str) -> int:
+    """The address of the handler in `text`, as machine code."""
+    import llvmlite
+    from llvmlite import binding as llvm
+
+    if llvm.llvm_version_info < (20,):
+        llvm.initialize()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = target.create_target_machine("haswell", features, opt=2, jit=True)
+
+    def compiled() -> bytes:
+        module = llvm.parse_assembly(text)
+        module.verify()
+        return machine.emit_object(module)
+
+    program = compile_cache.recall(f"{name}-{llvmlite.__version__}", compiled)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(program))
+    engine.finalize_object()
+    address = engine.get_function_address("handler")
+    # The code is never freed: XLA's threads may still be in it when Python exits.
+    engine.detach()
+    return address
+
+
+def _launch(*arrays: jax.Array, kernel: Kernel) -> Sequence[jax.Array]:
+    scratch = scratch_floats(kernel.workers, kernel.memory)
+    results = [*kernel.results, jax.ShapeDtypeStruct((scratch,), np.float32)]
+    return jax.ffi.ffi_call(kernel.target, results)(*arrays)[:-1]
+
+
+def _results(*_: object, kernel: Kernel) -> list[jax.core.ShapedArray]:
+    return [jax.core.ShapedArray(result.shape, result.dtype) for result in kernel.results]
+
+
+_primitive = Primitive("fused")
+_primitive.multiple_results = True
+_primitive.def_impl(_launch)
+_primitive.def_abstract_eval(_results)
+mlir.register_lowering(_primitive, mlir.lower_fun(_launch), platform="cpu")

@@ -1,0 +1,1 @@
+"""What a run would need of a TPU that is not here."""

@@ -1,0 +1,125 @@
+"""Builds the setup that `train` would use, without decoding an image or downloading anything."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+
+from onchip.config import Inputs
+from onchip.core.errors import InputError
+from onchip.core.images import ImageClass, Preprocess
+from onchip.data.dataset import Dataset
+from onchip.data.examples import Arrays, Examples
+from onchip.data.prepare import prepare
+from onchip.data.scan import fact_type
+from onchip.data.sources import open_data
+from onchip.data.stock import MAX_MEMORY_BYTES, MAX_SCANNED, BuiltStore
+from onchip.data.store import Store
+from onchip.hardware.target import Target
+from onchip.models.pretrained import is_pretrained
+from onchip.recipes import load, resolve
+from onchip.recipes.resolve import Flags
+from onchip.storage.bucket import is_address
+from onchip.training.assemble import Assembly, assemble
+from onchip.training.clock import Clock
+
+# The built-in data sets that would have to be downloaded: shape, classes, train and test counts.
+BUILT_IN = {
+    "mnist": ((28, 28, 1), 10, 60_000, 10_000),
+    "fashion-mnist": ((28, 28, 1), 10, 60_000, 10_000),
+    "cifar10": ((32, 32, 3), 10, 50_000, 10_000),
+}
+# A recipe is chosen by these.
+_CIFAR10 = "airplane automobile bird cat deer dog frog horse ship truck"
+
+
+def blank_dataset(
+    name: str, shape: tuple[int, int, int], classes: int, train: int, test: int
+) -> Dataset:
+    """A data set of black images, which take no memory."""
+
+    def split(count: int) -> Arrays:
+        pixels = np.broadcast_to(np.uint8(0), (count, *shape))
+        return Arrays(name, pixels, np.arange(count, dtype=np.int32) % classes)
+
+    names = _CIFAR10.split() if name == "cifar10" else map(str, range(classes))
+    return Dataset(
+        source=name,
+        format="outline",
+        builtin=name if name in BUILT_IN else None,
+        classes=tuple(ImageClass.of(str(number), text) for number, text in enumerate(names)),
+        splits={"train": split(train), "test": split(test)},
+    )
+
+
+def empty_store(
+    examples: Examples, rows: np.ndarray, preprocess: Preprocess, **_: Any
+) -> BuiltStore:
+    """In the place of `stock`: the store that it would make if every image were readable."""
+    kind: Literal["memory", "cache", "stream"] = "stream" if len(rows) > MAX_SCANNED else "cache"
+    if isinstance(examples, Arrays):
+        as_it_is = examples.pixels.shape[1:] == preprocess.shape and preprocess.crop_fraction == 1
+        small = len(rows) * math.prod(preprocess.shape) <= MAX_MEMORY_BYTES
+        kind = "memory" if as_it_is or small else "stream"
+    store = Store(
+        kind=kind,
+        shape=preprocess.shape,
+        examples=examples,
+        rows=rows,
+        labels=examples.labels[rows],
+        load=_refuse,
+        identify=lambda rows: rows.astype(np.uint64),
+    )
+    return BuiltStore(store, np.zeros(len(rows), fact_type(False)))
+
+
+def _refuse(rows: np.ndarray) -> NoReturn:
+    raise AssertionError("an outline has no pixels")
+
+
+def dry_run(inputs: Inputs, flags: Flags, target: Target, accumulate: int = 1) -> Assembly:
+    dataset = _known(inputs.data)
+    if not isinstance(dataset, Dataset):
+        dataset = open_data(dataset, cache=inputs.cache_folder)
+    inputs = dataclasses.replace(inputs, data=dataset, val=_known(inputs.val))
+    recipe = flags.recipe or resolve.choose(dataset, flags, target.platform)[0]
+    dry = functools.partial(prepare, stock=empty_store)
+    with _cached_only(flags.model or load.load(recipe).model.pretrained):
+        return assemble(inputs, flags, target, Clock(0), accumulate=accumulate, prepare=dry)
+
+
+def _known(data: Any) -> Any:
+    if isinstance(data, str) and is_address(data):
+        raise InputError(
+            f"{data} would have to be downloaded, and plan downloads nothing.",
+            "Give a local copy. A part of it is enough to tell whether the step fits.",
+        )
+    if isinstance(data, str) and data in BUILT_IN:
+        return blank_dataset(data, *BUILT_IN[data])
+    return data
+
+
+@contextlib.contextmanager
+def _cached_only(weights: str | None) -> Iterator[None]:
+    if not weights or Path(weights).expanduser().exists() or not is_pretrained(weights):
+        yield
+        return
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    for name in ("config.json", "model.safetensors"):
+        if not isinstance(try_to_load_from_cache(weights, name, constants.HF_HUB_CACHE), str):
+            raise InputError(
+                f"The weights {weights} are not on this machine, and plan downloads nothing.",
+                f"Fetch them once with `hf download {weights} --include '*.json' --include "
+                "model.safetensors`, give their folder as --model, or pass --from-scratch.",
+            )
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before

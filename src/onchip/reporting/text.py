@@ -1,0 +1,40 @@
+"""Numbers as people read them, and CSV files in which users' text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s"
+    return f"{minutes // 60} h {minutes % 60} min"
+
+
+def flops(per_second: float) -> str:
+    if per_second < 1e12:
+        return f"{per_second / 1e9:.3g} GFLOP/s"
+    return f"{per_second / 1e12:,.1f} TFLOP/s"
+
+
+def percent(fraction: float | None, digits: int = 1) -> str:
+    return "-" if fraction is None else f"{fraction:.{digits}%}"
+
+
+# Excel in East Asian languages also takes the full-width forms of = + - and @.
+FORMULA = re.compile(r"(?![+-]?[0-9.]+\Z)(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r])")
+
+
+def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    for row in (header, *rows):
+        writer.writerow(f"'{c}" if isinstance(c, str) and FORMULA.match(c) else c for c in row)
+    text = buffer.getvalue()
+    # Excel reads anything but ASCII as UTF-8 only after a byte order mark.
+    return text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace")

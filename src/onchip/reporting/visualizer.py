@@ -1,0 +1,95 @@
+"""Looks inside a model: its activations, and where in an image it found its answer.
+
+One small program serves both. It runs on this host's CPU from host copies of the weights, so it
+takes no accelerator's memory and needs no other host.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onchip.models.network import Network
+from onchip.ops.context import Compute
+from onchip.runs.model import Weights
+from onchip.training.job import TrainSetup
+from onchip.training.losses import to_logits
+
+BATCH, HEAVY_BATCH, HEAVY_FLOPS = 12, 2, 1e9
+"""Images a pass, for networks below and above so many operations an image."""
+PLAIN_FLOPS = 1e8
+"""Above so many operations an image, plain gradients take longer to run than others to compile."""
+POOLED = ("resnet", "inception", "vit")
+"""Architectures whose classifier can be applied to each place of the last feature map."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Activations:
+    activations: dict[str, np.ndarray]
+    heat: np.ndarray
+    """[images, rows, columns]: how much each place spoke for the class asked about."""
+
+
+class Visualizer:
+    def __init__(self, job: TrainSetup) -> None:
+        self._job = job
+        self.by_gradient = not job.card.architecture.startswith(POOLED)
+
+    @property
+    def batch(self) -> int:
+        return BATCH if self._job.forward_flops < HEAVY_FLOPS else HEAVY_BATCH
+
+    def look(
+        self, weights: tuple[Weights, Weights], pixels: np.ndarray, classes: np.ndarray
+    ) -> Activations:
+        """For one to `batch` pictures, and a class for each."""
+        count, rows = len(pixels), np.arange(self.batch) % len(pixels)
+        # Raising all logits alike changes no answer, so a class is measured against the others.
+        wanted = np.arange(len(self._job.card.classes)) == classes[rows, None]
+        direction = (wanted - wanted.mean(-1, keepdims=True)).astype(np.float32)
+        arguments = jax.device_put((weights, pixels[rows], direction), self._device())
+        activations, heat = jax.tree.map(lambda x: np.asarray(x)[:count], self._program(*arguments))
+        if self.by_gradient:
+            # Gradient times input, with the picture's median shade as the input's zero.
+            heat = (heat * (pixels - np.median(pixels, (1, 2), keepdims=True))).sum(-1)
+        return Activations(activations, heat)
+
+    def _device(self) -> jax.Device:
+        try:
+            return jax.local_devices(backend="cpu")[0]
+        except RuntimeError:  # The user started JAX without its CPU backend.
+            return jax.local_devices()[0]
+
+    @functools.cached_property
+    def _program(self) -> Any:
+        # Left unoptimised: for a few images, compiling is what takes the time.
+        tuned = self.by_gradient and self._job.forward_flops > PLAIN_FLOPS
+        compute = Compute(self._device().platform, plain=not tuned, alone=True)
+        look = functools.partial(_look, self._job.network_for(compute), self._job, self.by_gradient)
+        return jax.jit(look, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def _look(
+    network: Network,
+    job: TrainSetup,
+    by_gradient: bool,
+    weights: tuple[Weights, Weights],
+    pixels: jax.Array,
+    direction: jax.Array,
+) -> tuple[dict[str, jax.Array], jax.Array]:
+    def forward(inputs: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+        outputs, extras, _ = network.apply(*weights, inputs, None, False)
+        logits = to_logits(outputs, network.head)
+        seen = {name: extras[name] for name in ("feature_map", "features") if name in extras}
+        return (logits * direction).sum(), seen | {"logits": logits}
+
+    inputs = job.to_input(pixels)
+    if by_gradient:
+        gradient, seen = jax.grad(forward, has_aux=True)(inputs)
+        return seen, gradient
+    _, seen = forward(inputs)
+    kernel = to_logits(weights[0][f"{network.classifier}.kernel"], network.head)
+    return seen, jnp.einsum("nhwf,nf->nhw", seen["feature_map"], direction @ kernel.T)

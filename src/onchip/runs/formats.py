@@ -1,0 +1,116 @@
+"""The two stored formats: versioned JSON, and safetensors with a versioned, checksummed header."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+
+from onchip.core.errors import InputError
+
+FORMAT = 1
+RESTORE = "Restore it from a copy."
+
+
+def dump_json(document: dict[str, Any], indent: int | None = 2) -> bytes:
+    return (
+        json.dumps({"format": FORMAT} | document, indent=indent, allow_nan=False) + "\n"
+    ).encode()
+
+
+def parse_json(raw: bytes | str) -> Any:
+    """JSON that could be written again: NaN and infinity raise ValueError, like any other flaw."""
+    try:
+        return json.loads(raw, parse_float=_finite, parse_constant=_finite)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not finite")
+    return number
+
+
+def load_json(raw: bytes | str, where: str) -> dict[str, Any]:
+    """A stored JSON document, if this release can read it."""
+    try:
+        document = parse_json(raw)
+    except ValueError:
+        document = None
+    if not isinstance(document, dict) or type(document.get("format")) is not int:
+        raise InputError(f"{where} is damaged, or onchip did not write it.", RESTORE)
+    if document["format"] > FORMAT:
+        raise NewerFormat(
+            f"{where} has format {document['format']}; this onchip reads up to {FORMAT}.",
+            "Upgrade onchip.",
+        )
+    return document
+
+
+class NewerFormat(InputError):
+    """The file is sound, but a later release wrote it."""
+
+
+Tensors = dict[str, np.ndarray]
+
+
+def encode_tensors(header: dict[str, Any], tensors: Tensors) -> bytes:
+    # Safetensors writes an array's memory as it lies, whatever its strides.
+    tensors = {name: np.asarray(value, order="C") for name, value in tensors.items()}
+    text = dump_json(header, indent=None).decode()
+    # One metadata entry, because safetensors stores several in a random order.
+    return safetensors.numpy.save(tensors, {"onchip": f"{_checksum(text, tensors)} {text}"})
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Any], Tensors]:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            checksum, _, text = (file.metadata() or {}).get("onchip", "").partition(" ")
+            if not text:
+                raise InputError(
+                    f"{path} was not written by onchip.",
+                    "For timm or Hugging Face weights, give the folder that holds config.json.",
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        intact = checksum == _checksum(text, tensors)
+    except InputError:
+        raise
+    except OSError as error:
+        reason = "is missing" if not path.exists() else f"cannot be read ({error})"
+        raise InputError(f"{path} {reason}.", RESTORE) from None
+    # The last three come from number types that NumPy lacks.
+    except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"{path} is damaged or is not a safetensors file ({error}).", RESTORE
+        ) from None
+    # Before the version, so that a flipped bit cannot pass for a later release's file.
+    if not intact:
+        raise InputError(f"{path} is damaged: its checksum is wrong.", RESTORE)
+    return load_json(text, str(path)), tensors
+
+
+def _checksum(text: str, tensors: Tensors) -> str:
+    digest = xxhash.xxh3_128(text.encode())
+    for name, value in sorted(tensors.items()):
+        digest.update(f"{name}{value.dtype.str}{value.shape}".encode())
+        digest.update(value.reshape(-1).data)
+    return digest.hexdigest()
+
+
+def add_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}/{name}": value for name, value in tensors.items()}
+
+
+def strip_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    """The inverse of `prefixed`."""
+    start = f"{prefix}/"
+    return {name[len(start) :]: value for name, value in tensors.items() if name.startswith(start)}
+
+
+def all_finite(tensors: Tensors) -> bool:
+    return all(np.isfinite(value).all() for value in tensors.values())

@@ -1,0 +1,1 @@
+"""Buckets, remote files and output paths. Nothing here imports JAX."""

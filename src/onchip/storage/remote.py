@@ -1,0 +1,182 @@
+"""Bring what lies at a gs:// or s3:// address into the cache, and keep that copy current."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path, PurePath
+
+from onchip.core.errors import InputError
+from onchip.core.files import cache_dir, write_whole
+from onchip.core.notes import say
+from onchip.storage.bucket import CONNECTIONS, Bucket, BucketError, Stored, is_address
+
+__all__ = ["cache_folder_for", "is_address", "local_copy", "refresh"]
+
+FORMAT = 1
+SPARE_BYTES = 1_000_000_000
+REPORT_EVERY_S = 10
+_MOVE_CACHE = "Make room, or set ONCHIP_CACHE to a folder on another disk."
+
+
+def local_copy(
+    address: str, cache: Path | None = None, wanted: Callable[[str], bool] | None = None
+) -> Path:
+    """The file or folder at `address`, on disk. Of a folder, only the names that are `wanted`."""
+    import filelock
+
+    bucket = Bucket(address)
+    home = cache_folder_for(bucket, (cache or cache_dir()) / f"copies-v{FORMAT}")
+    name = bucket.address.rpartition("/")[2]
+    try:
+        found = bucket.listing()
+        if not found:
+            raise InputError(f"There is nothing at {address}.", "Check the bucket and the path.")
+        single = found.keys() == {""}
+        objects = {n: stored for n, stored in found.items() if n and (not wanted or wanted(n))}
+        home.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(home / "lock"):
+            if single:
+                refresh(bucket, {name: found[""]}, home / "file", lambda _: "")
+                return home / "file" / name
+            refresh(bucket, objects, home / "folder")
+            return home / "folder"
+    except BucketError as error:
+        raise error.refusal() from error
+    except OSError as error:
+        raise InputError(f"Cannot copy {address} to {home}: {error}.", _MOVE_CACHE) from error
+
+
+def cache_folder_for(bucket: Bucket, parent: Path) -> Path:
+    """A folder of its own for each address. Two S3 servers may have buckets of one name."""
+    server = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    return parent / hashlib.sha256(ascii((bucket.address, server)).encode()).hexdigest()[:16]
+
+
+def refresh(
+    bucket: Bucket, objects: Mapping[str, Stored], folder: Path, key: Callable[[str], str] = str
+) -> None:
+    """Make `folder` hold exactly `objects`, fetching only those that it lacks or that changed.
+
+    Beside it lies an index, which gains a line once a file is in place, so a kill costs only the
+    transfers under way. `key` gives a file's name in the bucket.
+    """
+    objects = _storable(bucket, objects)
+    index, scratch = folder.with_suffix(".index"), folder.with_suffix(".partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    kept = _prune(folder, objects, set(index.read_bytes().split(b"\n") if index.exists() else ()))
+    write_whole(index, b"".join(line + b"\n" for line in kept.values()))
+    missing = {name: stored for name, stored in objects.items() if name not in kept}
+    if not missing:
+        return
+    total = sum(stored.size for stored in missing.values())
+    _require_room(bucket, folder, total)
+    say(f"Copying {len(missing):,} files ({total / 1e6:,.1f} MB) from {bucket.address}.")
+    scratch.mkdir()
+    with index.open("ab", buffering=0) as lines:
+        appending = threading.Lock()
+
+        def fetch(name: str, advance: Callable[[int], None]) -> None:
+            partial, path = scratch / str(threading.get_ident()), folder / name
+            bucket.download(key(name), partial, advance)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.replace(path)
+            with appending:
+                lines.write(_entry(name, missing[name], path) + b"\n")
+
+        _in_parallel(fetch, list(missing), total)
+    if sum(1 for _ in _files(folder)) < len(objects):
+        raise InputError(
+            f"{bucket.address} has names that differ only in case, which this disk cannot keep.",
+            "Rename them in the bucket.",
+        )
+
+
+def _storable(bucket: Bucket, objects: Mapping[str, Stored]) -> dict[str, Stored]:
+    """An object's name can be any text. A file's cannot, and must stay inside the copy."""
+    folders = {name[:end] for name in objects for end, c in enumerate(name) if c == "/"}
+    # Some tools mark a folder with an empty object of the same name.
+    files = {name: stored for name, stored in objects.items() if stored.size or name not in folders}
+    for name in files:
+        parts = tuple(name.split("/"))
+        odd = ".." in parts or PurePath(name).parts != parts or (os.name == "nt" and ":" in name)
+        if odd or name in folders:
+            raise InputError(
+                f"{bucket.address} holds an object named {name!r}, which cannot be a file here.",
+                "Rename it in the bucket.",
+            )
+    return files
+
+
+def _entry(name: str, stored: Stored, path: Path) -> bytes:
+    on_disk = path.stat()
+    return json.dumps([name, stored.version, on_disk.st_size, on_disk.st_mtime_ns]).encode()
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for parent, _, names in os.walk(folder):
+        yield from (Path(parent, name) for name in names)
+
+
+def _prune(folder: Path, objects: Mapping[str, Stored], lines: set[bytes]) -> dict[str, bytes]:
+    """Delete all that is not known to be current, and return the index lines of the rest."""
+    kept = {}
+    for path in _files(folder):
+        name = path.relative_to(folder).as_posix()
+        if name in objects and (line := _entry(name, objects[name], path)) in lines:
+            kept[name] = line
+        else:
+            path.unlink()
+    for parent, _, _ in os.walk(folder, topdown=False):
+        with contextlib.suppress(OSError):  # An empty folder would pass for a class.
+            Path(parent).rmdir()
+    folder.mkdir(parents=True, exist_ok=True)
+    return kept
+
+
+def _require_room(bucket: Bucket, folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    needed += min(needed, SPARE_BYTES)
+    if needed > free:
+        raise InputError(
+            f"A copy of {bucket.address} needs {needed / 1e6:,.1f} MB in {folder}, "
+            f"and {free / 1e6:,.1f} MB are free.",
+            _MOVE_CACHE,
+        )
+
+
+def _in_parallel(
+    fetch: Callable[[str, Callable[[int], None]], None], names: list[str], total: int
+) -> None:
+    """An error or a signal ends the other transfers at their next block."""
+    over, arrived = threading.Event(), 0
+
+    def advance(count: int) -> None:
+        nonlocal arrived
+        arrived += count  # Only the driver's own thread calls this.
+        if over.is_set():
+            raise InterruptedError
+
+    def work() -> None:
+        while not over.is_set():
+            try:
+                name = names.pop()
+            except IndexError:
+                return
+            fetch(name, advance)
+
+    with ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="onchip-copy") as pool:
+        try:
+            running = {pool.submit(work) for _ in range(min(CONNECTIONS, len(names)))}
+            while running:
+                done, running = wait(running, REPORT_EVERY_S, FIRST_EXCEPTION)
+                for worker in done:
+                    worker.result()
+                if running:
+                    say(f"Copied {arrived / 1e6:,.1f} of {total / 1e6:,.1f} MB.")
+        finally:
+            over.set()

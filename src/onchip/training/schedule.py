@@ -1,0 +1,90 @@
+"""A phase laid out in steps: its length, its learning rates, and where it stops to evaluate."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from onchip.core.validation import require
+from onchip.recipes.recipe import MAX_STEPS, Phase
+
+LOG_ROWS = 200
+MAX_LOG_GAP = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class PhaseSchedule:
+    """Steps are counted through the whole run; this phase takes it from `first` to `last`."""
+
+    phase: Phase
+    examples: int
+    first: int = 0
+    limit: int | None = None
+    """--max-steps, which cuts the run short and leaves the schedule as it is."""
+
+    @property
+    def steps_per_epoch(self) -> Fraction:
+        """At least one, so that a set smaller than a batch still gets a step an epoch."""
+        return max(Fraction(1), Fraction(self.examples, self.phase.batch_size))
+
+    @property
+    def length(self) -> int:
+        if self.phase.steps is not None:
+            return self.phase.steps
+        steps = math.floor(Fraction(str(self.phase.epochs)) * self.steps_per_epoch)
+        return max(self.phase.min_steps or 1, steps)
+
+    @property
+    def last(self) -> int:
+        return min(self.first + self.length, self.limit or MAX_STEPS)
+
+    @property
+    def log_every(self) -> int:
+        usual = min(MAX_LOG_GAP, max(1, (self.last - self.first) // LOG_ROWS))
+        return self.phase.log_every or usual
+
+    def epoch(self, step: int) -> float:
+        return float((step - self.first) / self.steps_per_epoch)
+
+    def next_evaluation(self, step: int) -> int:
+        """The first step after `step` at which the phase is scored."""
+        gap = self.phase.evaluate_every or self.steps_per_epoch
+        passed = math.ceil(Fraction(step - self.first + 1) / gap)
+        return min(self.first + math.floor(passed * gap), self.last)
+
+    def evaluates_at(self, step: int) -> bool:
+        return step > self.first and self.next_evaluation(step - 1) == step
+
+    def rates(self, step: int, count: int) -> np.ndarray:
+        """Learning rates for `count` steps from `step`. They reach the device as data."""
+        schedule = self.phase.schedule
+        done = np.arange(count, dtype=np.float64) + (step - self.first)
+        warmup = math.ceil(schedule.warmup * self.length)
+        past = np.clip((done - warmup) / max(1, self.length - warmup), 0, 1)
+        stairs = np.floor(done / float(self.steps_per_epoch * Fraction(schedule.every_epochs)))
+        shape = {
+            "constant": np.ones(count),
+            "staircase": schedule.factor**stairs,
+            "linear": 1 - past,
+            "cosine": (1 + np.cos(np.pi * past)) / 2,
+        }[schedule.shape]
+        peak = schedule.rate * self.phase.batch_size / (schedule.for_batch or self.phase.batch_size)
+        return (peak * shape * np.minimum(1, (done + 1) / max(1, warmup))).astype(np.float32)
+
+
+def schedule_phases(
+    phases: Sequence[Phase], examples: int, max_steps: int | None
+) -> list[PhaseSchedule]:
+    """One course for each phase that starts within `max_steps`."""
+    courses: list[PhaseSchedule] = []
+    first = 0
+    for phase in phases:
+        course = PhaseSchedule(phase, examples, first, max_steps)
+        total = first + course.length
+        require(total <= MAX_STEPS, "the number of steps", total, f"at most {MAX_STEPS:,}")
+        if course.last > first:
+            courses.append(course)
+        first = course.last
+    return courses
