@@ -33,7 +33,7 @@ class Case:
     def settings(self, batch: int | None = None, device: str = "cpu") -> Recipe:
         """The recipe without augmentation, which the peers would leave to their loaders."""
         flags = resolve.Flags(batch_size=batch, augment="none")
-        recipe = resolve.apply_flags(load.load(self.recipe), flags, device)
+        recipe = resolve.apply_config(load.load(self.recipe), flags, device)
         model = ModelChoice(architecture=self.architecture) if self.architecture else recipe.model
         return dataclasses.replace(recipe, model=model)
 

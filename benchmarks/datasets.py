@@ -23,7 +23,7 @@ def as_npz(data: str, path: Path) -> Path:
     shape = Preprocess(height=height, width=width, channels=channels)
     arrays = {}
     for split, store in prepare(dataset, shape, training=False, cache="off").stores.items():
-        arrays[f"x_{split}"], arrays[f"y_{split}"], _ = store.read(np.arange(len(store)))
+        arrays[f"x_{split}"], arrays[f"y_{split}"], *_ = store.read(np.arange(len(store)))
     np.savez(path, **arrays)
     return path
 
@@ -33,7 +33,7 @@ def some_images(data: str, count: int, side: int) -> tuple[np.ndarray, np.ndarra
     shape = Preprocess(height=side, width=side, channels=3)
     stores = prepare(open_data(data), shape, training=False, only=["train"], cache="off").stores
     rows = np.random.default_rng(0).permutation(len(stores["train"]))[:count]
-    pixels, labels, _ = stores["train"].read(rows)
+    pixels, labels, *_ = stores["train"].read(rows)
     if labels.min() < 0:
         raise Failed(f"{data} needs labels, and images that can all be read.")
     return pixels, np.unique(labels, return_inverse=True)[1].astype(np.int32)

@@ -96,7 +96,7 @@ def onchip_passes(top: Path, count: int) -> Figures:
     def one_pass(prepared: Prepared, *splits: str) -> None:
         for split in splits:
             for rows in batches(prepared, split, BATCH):
-                pixels, _, aspects = prepared.stores[split].read(rows)
+                pixels, _, aspects, _ = prepared.stores[split].read(rows)
                 if split == "train":
                     vary(pixels, aspects, key).block_until_ready()
 

@@ -12,13 +12,12 @@ import sys
 import time
 
 from onchip.benchmarking.prices import tpu_slice
-from onchip.config import Inputs, flags
+from onchip.config import TrainConfig
 from onchip.hardware.chips import memory_bytes
 from onchip.planning.dry_run import blank_dataset, dry_run
 from onchip.planning.forecast import forecast, stage_of
 from onchip.planning.tpu_topology import tpu_topology
 from onchip.recipes import load
-from onchip.training import memory
 from onchip.training.memory import BatchSizeFinder, gibibytes
 
 EVERY_RECIPE = "v5e-8"
@@ -51,15 +50,14 @@ def compile_case(recipe: str, chip: str, every_program: bool) -> tuple[bool, str
     wanted = tpu_slice(chip)
     target = tpu_topology(wanted.generation, wanted.chips)
     model = keras_model() if recipe == "keras" else None
-    inputs = Inputs(data_for(recipe), None, model, classes=None, strict=False, cache=None)
-    job = dry_run(inputs, flags(recipe=recipe, model=model), target).job
+    setup = dry_run(TrainConfig(data=data_for(recipe), recipe=recipe, model=model), target)
     limit = memory_bytes(target)
-    need = forecast(BatchSizeFinder(job, limit)).need
-    for course in job.courses if every_program else ():
-        stage = stage_of(job, course)
-        stage.evaluator.compile()
-        for length in sorted(stage.dispatch_lengths())[:-1]:
-            memory.lowered_step(stage, length).compile()
+    need = forecast(BatchSizeFinder(setup, limit)).need
+    for schedule in setup.schedules if every_program else ():
+        phase_setup = stage_of(setup, schedule)
+        phase_setup.evaluator.compile()
+        for length in sorted(phase_setup.dispatch_lengths())[:-1]:
+            phase_setup.lower(length).compile()
     used = gibibytes(need.bytes) if need.bytes else "more"
     return need.within(limit), f"{used} of {gibibytes(limit)} a device"
 

@@ -30,7 +30,7 @@ def lenet(data: str, target: float, seed: int, limit: int | None) -> list[tuple[
     labels = torch.from_numpy(arrays["y_train"][held:]).long().split(phase.batch_size)
     test, answers = _images(arrays["x_test"], recipe), torch.from_numpy(arrays["y_test"])
     model = model_for(recipe, pixels.shape[1:], 10).to(memory_format=torch.channels_last)
-    optimizer = optimizer_for(model, phase, phase.schedule.rate)
+    optimizer = optimizer_for(model, phase, phase.schedule.lr)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, phase.schedule.factor)
     scores, paused, left = [], 0.0, limit or math.inf
     for _ in range(int(phase.epochs)):

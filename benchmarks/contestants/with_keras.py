@@ -63,7 +63,7 @@ def _layers(table: dict[str, Any]) -> Iterator[keras.Layer]:
 
 
 def _optimizer(phase: Phase) -> keras.Optimizer:
-    how, rate = phase.optimizer, phase.schedule.rate
+    how, rate = phase.optimizer, phase.schedule.lr
     if how.name == "sgd":
         return keras.optimizers.SGD(rate, how.momentum, how.nesterov)
     if how.name == "adam":

@@ -1,73 +1,52 @@
 """The programs that `onchip train` and `onchip eval` compile, on arrays held in memory."""
 
 import dataclasses
-import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from benchmarks.cases import ENDLESS, Case
 from benchmarks.contestants.runner import Runner
 from onchip.core.images import ImageClass
+from onchip.data.prepare import Prepared
+from onchip.data.store import Store, memory_store
 from onchip.hardware import chips
 from onchip.hardware.select import select
-from onchip.models.registry import build
+from onchip.models.network import TRAINING_PASSES
 from onchip.recipes.recipe import Recipe
 from onchip.recipes.resolve import preprocess_for
 from onchip.runs.model import ModelCard, Weights
-from onchip.training import state
-from onchip.training.clock import Clock
-from onchip.training.flops import TRAINING_PASSES
-from onchip.training.job import TrainSetup
+from onchip.training.context import Clock, TrainContext
 from onchip.training.metrics import MetricsBuffer
+from onchip.training.setup import TrainSetup
+from onchip.training.trainer import Trainer
 
 BATCHES = 4
 SMALL_BATCHES = 64
 
 
-@dataclasses.dataclass(frozen=True)
-class Pixels:
-    """A `training.feed.Source`."""
-
-    pixels: np.ndarray
-    labels: np.ndarray
-    kind: str = "memory"
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.pixels.shape[1:]
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def read(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-        return self.pixels[rows], self.labels[rows], np.ones(len(rows), np.float32)
-
-
 def prepare(case: Case, variant: str, device: str, batch: int) -> Runner:
     recipe = case.settings(batch, device)
     endless = dataclasses.replace(recipe.phase[0], epochs=None, steps=ENDLESS)
-    source = Pixels(*case.examples(batch * (SMALL_BATCHES if case.small else BATCHES)))
-    job = job_for(dataclasses.replace(recipe, phase=(endless,)), source, case.classes, device)
-    weights = job.network.init(0)
-    chip = chips.chip_for(job.target.devices[0].device_kind)
+    source = memory_store(*case.examples(batch * (SMALL_BATCHES if case.small else BATCHES)))
+    setup = job_for(dataclasses.replace(recipe, phase=(endless,)), source, case.classes, device)
+    weights = setup.network.init(0)
+    chip = chips.chip_for(setup.target.devices[0].device_kind)
     facts = {
-        "precision": job.target.precision,
-        "flops_per_image": job.forward_flops * (TRAINING_PASSES if case.training else 1),
-        "peak_flops": chip.peak_flops.get(job.target.precision) if chip else None,
+        "precision": setup.target.precision,
+        "flops_per_image": setup.forward_flops * (TRAINING_PASSES if case.training else 1),
+        "peak_flops": chip.peak_flops.get(setup.target.precision) if chip else None,
     }
     if not case.training:
-        advance, program = _inference(job, weights)
+        advance, program = _inference(setup, weights)
         return Runner(advance, facts, program=program.as_text)
-    training = Training(job, weights)
+    training = Training(setup, weights)
     return Runner(training.advance, facts, program=training.program.as_text)
 
 
 def job_for(
-    recipe: Recipe, source: Pixels, classes: int, device: str, precision: str = "auto"
+    recipe: Recipe, source: Store, classes: int, device: str, precision: str = "auto"
 ) -> TrainSetup:
     height, width, channels = source.shape
     card = ModelCard(
@@ -80,52 +59,51 @@ def job_for(
     return TrainSetup(
         recipe=recipe,
         card=card,
-        network_for=functools.partial(build, card),
-        stores={"train": source, "test": source},
+        data=Prepared.of_stores(card.classes, {"train": source, "test": source}),
         target=select(device, count=1, precision=precision),
     )
 
 
 class Training:
-    """Dispatches as `training.loop.Loop` does, without evaluations and checkpoints."""
+    """Dispatches as `Trainer.run_steps` does, without evaluations and checkpoints."""
 
-    def __init__(self, job: TrainSetup, weights: tuple[Weights, Weights]) -> None:
-        course = job.courses[0]
-        stage = job.on_pixels(course)
-        first = state.fresh(course.phase, *weights, job.recipe.seed, 0)
-        self._length = max(stage.dispatch_lengths())
-        self.program = stage.lower(first, self._length).compile()
-        self._feed, self._step = stage.feed, 0
-        self._feed.load()
-        self._state = state.to_device(first, job.target.replicated)
+    def __init__(self, setup: TrainSetup, weights: tuple[Weights, Weights]) -> None:
+        phase, trainer = setup.on_pixels(setup.schedules[0]), Trainer(setup, TrainContext())
+        self._length = max(phase.dispatch_lengths())
+        self.program = phase.lower(self._length).compile()
+        self._loader, self._step = phase.loader, 0
+        self._loader.load()
+        first = phase.step.new_state(weights, setup.recipe.seed, 0)
+        trainer.set_state(first, phase.step.lower_init().compile())
+        self._state = trainer.state
         self.events: list = []
-        self._tally = MetricsBuffer(course, 0, Clock(time.perf_counter()), self.events.append)
+        self._metrics = MetricsBuffer(phase.schedule, 0, Clock(), setup.task.step_metric)
 
     def advance(self, steps: int) -> int:
         start = self._step
         while self._step < start + steps:
-            if self._step % self._feed.length == 0:
-                self._window = self._feed.window(self._step)
-            self._state, reports = self.program(self._state, self._window)
+            if self._step % self._loader.block_steps == 0:
+                self._inputs = self._loader.block(self._step)
+            self._state, metrics = self.program(self._state, self._inputs)
             self._step += self._length
-            self._tally.add(reports)
-            self._tally.settle(leave=1)
-        self._tally.settle()
+            self._metrics.add(metrics)
+            self.events += self._metrics.flush(keep=1)
+        self.events += self._metrics.flush()
         jax.block_until_ready(self._state)
-        return (self._step - start) * self._feed.batch_size
+        return (self._step - start) * self._loader.batch_size
 
 
 def _inference(
-    job: TrainSetup, weights: tuple[Weights, Weights]
+    setup: TrainSetup, weights: tuple[Weights, Weights]
 ) -> tuple[Callable[[int], int], Any]:
-    evaluator, source = job.on_pixels(job.courses[0]).evaluator, job.stores["test"]
+    evaluator, source = setup.on_pixels(setup.schedules[0]).evaluator, setup.stores["test"]
     evaluator.keep(source)
-    on_device = jax.device_put(weights, job.target.replicated)
+    on_device = jax.device_put(weights, setup.target.replicated)
 
     def advance(steps: int) -> int:
         done = 0
         while done < steps * evaluator.batch_size:
-            done += sum(len(batch.rows) for batch in evaluator.batches(on_device, source))
+            done += sum(len(batch.rows) for batch in evaluator.run(on_device, source))
         return done
 
     return advance, evaluator.compile()

@@ -74,7 +74,7 @@ def _training(model: nn.Module, phase: Phase, variant: str, on_gpu: bool) -> Ste
     place, half = ("cuda", _half()) if on_gpu else ("cpu", torch.bfloat16)
     loss = _as_variant(lambda images, labels: loss_of(model(images), labels, phase), variant)
     weights = [w.detach() for w in model.state_dict().values() if w.is_floating_point()]
-    averages = [weight.clone() for weight in weights if phase.average]
+    averages = [weight.clone() for weight in weights if phase.ema_decay]
 
     def step(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
@@ -83,7 +83,7 @@ def _training(model: nn.Module, phase: Phase, variant: str, on_gpu: bool) -> Ste
         value.backward()
         optimizer.step()
         if averages:
-            torch._foreach_lerp_(averages, weights, 1 - phase.average)
+            torch._foreach_lerp_(averages, weights, 1 - phase.ema_decay)
         return value.detach()
 
     return step

@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     from onchip.api.report import report
     from onchip.api.tpu import tpu
     from onchip.api.train import train
+    from onchip.training.callbacks import Callback
 
 __version__ = "0.1.0"
 __all__ = [
+    "Callback",
     "HardwareError",
     "InputError",
     "Interrupted",
@@ -48,7 +50,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Commands load on first use: most of them import JAX, which takes a second.
     if name in __all__:
-        return getattr(importlib.import_module(f"onchip.api.{name}"), name)
+        module = "training.callbacks" if name == "Callback" else f"api.{name}"
+        return getattr(importlib.import_module(f"onchip.{module}"), name)
     raise AttributeError(f"module 'onchip' has no attribute {name!r}")
 
 

@@ -1,56 +1,186 @@
-"""Checks the arguments of `train`, alone and against those of the run being resumed."""
+"""`TrainConfig`: every setting of `train`, checked when it is built."""
 
 import dataclasses
 import numbers
 import os
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, get_type_hints
 
 from onchip.core.errors import InputError
-from onchip.core.validation import from_dict, require
+from onchip.core.validation import convert, from_dict, require, to_dict
 from onchip.recipes import load
-from onchip.recipes.resolve import Flags
-from onchip.runs.folder import Record
+from onchip.recipes.recipe import Recipe
+from onchip.runs.record import RunRecord
+
+PathLike = str | os.PathLike[str]
 
 IN_MEMORY = "(given in Python)"
+"""What `run.json` holds in place of an argument that was a Python object."""
+CUSTOM_RECIPE = "custom"
+"""The name of a recipe that was given as a dict."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Inputs:
-    """The arguments that may be Python objects, and those that only say how to read them."""
+def _recorded(stored_type: Any = None) -> Any:
+    """A setting that decides what is learnt. `run.json` stores it, and a resume must agree.
 
-    data: Any
-    val: Any
-    model: Any
-    classes: Any
-    strict: bool
-    cache: Path | Literal["off"] | None
-    model_classes: Any = None
+    `stored_type` is its type in `run.json`, if that is not its annotation.
+    """
+    return dataclasses.field(default=None, metadata={"recorded": stored_type})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """The arguments of `onchip.train`, which documents them. None means not given."""
+
+    data: Any = None
+    classes: Any = None
+    strict: bool = False
+    cache: PathLike | None = None
+
+    recipe: Any = _recorded(str | None)
+    model: Any = _recorded(str | None)
+    pixels: str | None = _recorded()
+    model_classes: Any = _recorded(str | None)
+    model_config: str | None = _recorded()
+    from_scratch: bool | None = _recorded()
+    fine_tune: bool | None = _recorded()
+    augment: Any = _recorded(str | None)
+    val: Any = _recorded(float | str | None)
+    group_by: str | None = _recorded()
+    epochs: float | None = _recorded()
+    max_steps: int | None = _recorded()
+    batch_size: int | None = _recorded()
+    image_size: int | None = _recorded()
+    lr: float | None = _recorded()
+    seed: int | None = _recorded()
+    loss: Callable[..., Any] | None = _recorded(str | None)
+
+    # The rest may change from one attempt at a run to the next.
+    out: PathLike | None = None
+    resume: bool = False
+    checkpoint_every: float = 60.0
+    device: str = "auto"
+    devices: int | None = None
+    precision: str = "auto"
+    accumulate: int = 1
+    coordinator: str | None = None
+    hosts: int | None = None
+    host_index: int | None = None
+    price: float | None = None
+    instance: str | None = None
+    spot: bool = False
+    profile: bool = False
+    callbacks: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        self._set("from_scratch", self.from_scratch or None)
+        if isinstance(self.augment, list | tuple):
+            words = convert(list[str], self.augment, "train: augment")
+            self._set("augment", ",".join(words) or "none")
+        for name, stored_type in _RECORDED.items():
+            plain = _plain(getattr(self, name))
+            if plain is not IN_MEMORY:
+                self._set(name, convert(stored_type, plain, f"train: {name}"))
+            elif name not in _MAY_BE_OBJECTS:
+                convert(stored_type, getattr(self, name), f"train: {name}")
+        augment, loss = self.augment, self.loss
+        kinds = "names such as 'flip,rotate', a list of them, or a function"
+        require(callable(augment) or isinstance(augment, str | None), "augment", augment, kinds)
+        require(callable(loss) or loss is None, "loss", loss, "a function of (logits, labels)")
+        if self.max_steps is not None:
+            require(self.max_steps >= 1, "--max-steps", self.max_steps, "at least 1")
+        if isinstance(self.val, float):
+            require(0 < self.val < 1, "--val", self.val, "a path, or a fraction between 0 and 1")
+        require(self.accumulate >= 1, "--accumulate", self.accumulate, "at least 1")
+        every = self.checkpoint_every
+        require(every >= 0, "--checkpoint-every", every, "at least 0")
+        if self.recipe is not None:
+            load.load(self.recipe)  # A mistake in it should not cost a download first.
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
 
     @property
-    def cache_folder(self) -> Path | None:
-        return None if self.cache == "off" else self.cache
+    def arguments(self) -> dict[str, Any]:
+        """The settings that decide what is learnt, as `run.json` stores them."""
+        return {name: _plain(getattr(self, name)) for name in _RECORDED}
+
+    @property
+    def model_name(self) -> str | None:
+        """`model` if it is a name or a path, and `IN_MEMORY` if it is an object."""
+        name: str | None = _plain(self.model)
+        return name
+
+    @property
+    def recipe_name(self) -> str | None:
+        return CUSTOM_RECIPE if isinstance(self.recipe, Mapping) else self.recipe
+
+    @property
+    def recipe_values(self) -> dict[str, Any] | None:
+        """The content of the user's own recipe. None for a built-in recipe."""
+        is_own = self.recipe not in (None, *load.names())
+        return load.table(self.recipe) if is_own else None
+
+    def resuming(self, record: RunRecord) -> "TrainConfig":
+        """Fill in the settings that a run was started with.
+
+        Args:
+            record: The record of the run to resume.
+
+        Returns:
+            A config whose recorded settings are the run's.
+
+        Raises:
+            InputError: If a setting that is given now differs from the run's.
+        """
+        stored = {
+            name: convert(stored_type, record["arguments"].get(name), f"run.json: {name}")
+            for name, stored_type in _RECORDED.items()
+        }
+        if changes := list(self._changes(stored, record)):
+            raise InputError(
+                f"Cannot resume with other settings: {'; '.join(changes)}.",
+                "Repeat the first command, or choose a new --out. "
+                "To train a finished run further, give it as --model.",
+            )
+        missing = {name: value for name, value in stored.items() if getattr(self, name) is None}
+        missing.pop("recipe", None)  # The record holds the whole recipe, and its file may be gone.
+        for name in ("loss", "augment", "val"):
+            if missing.get(name) == IN_MEMORY:
+                del missing[name]
+                if record["status"] != "finished":
+                    raise InputError(
+                        f"This run was given a Python object as {name}=, which is not stored.",
+                        f"Resume it from Python, and pass the same {name}= again.",
+                    )
+        return dataclasses.replace(self, **missing)
+
+    def _changes(self, stored: dict[str, Any], record: RunRecord) -> Iterator[str]:
+        before = stored | {"recipe": record["recipe"], "seed": record["settings"]["seed"]}
+        for name, now in (self.arguments | {"recipe": self.recipe_name}).items():
+            if now is None:
+                continue
+            if name == "val" and isinstance(now, str) and isinstance(before[name], str):
+                continue  # Like DATA, it may have moved. The data's fingerprint covers its content.
+            if name == "recipe" and record.get("recipe_file") and self.recipe_values:
+                was = from_dict(Recipe, record["recipe_file"], "run.json: recipe_file")
+                found = _differences(to_dict(was), to_dict(load.load(self.recipe)), "")
+                where = "the recipe" if isinstance(self.recipe, Mapping) else now
+                yield from (f"in {where}, {change}" for change in found)
+            else:
+                yield from _differences(before[name], now, f"--{name.replace('_', '-')}")
 
 
-def cache(value: str | os.PathLike[str] | None) -> Path | Literal["off"] | None:
-    if value is None:
-        return None
-    return "off" if value == "off" else Path(value).expanduser()
-
-
-def flags(**given: Any) -> Flags:
-    checked = from_dict(Flags, {key: _plain(value) for key, value in given.items()}, "train")
-    if checked.max_steps is not None:
-        require(checked.max_steps >= 1, "--max-steps", checked.max_steps, "at least 1")
-    if isinstance(checked.val, float):
-        require(0 < checked.val < 1, "--val", checked.val, "a path, or a fraction between 0 and 1")
-    if checked.recipe is not None:
-        load.load(checked.recipe)  # A misspelling should not cost a download first.
-    return checked
+_RECORDED = {
+    field.name: field.metadata["recorded"] or get_type_hints(TrainConfig)[field.name]
+    for field in dataclasses.fields(TrainConfig)
+    if "recorded" in field.metadata
+}
+_MAY_BE_OBJECTS = ("recipe", "model", "model_classes", "augment", "val", "loss")
 
 
 def _plain(value: Any) -> Any:
+    """`value` as JSON can hold it."""
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, os.PathLike):
@@ -58,36 +188,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     return IN_MEMORY
-
-
-def recipe_file(recipe: str) -> dict[str, Any] | None:
-    """A recipe file's values, for a resume to compare with. A built-in recipe has none."""
-    return None if recipe in load.names() else load.table(recipe)
-
-
-def resumed(given: Flags, record: Record) -> Flags:
-    """The flags that the run started with. Any given now must agree with them."""
-    stored = from_dict(Flags, record["arguments"], "run.json: arguments")
-    if isinstance(given.val, str) and isinstance(stored.val, str):
-        # Like DATA, it may lie elsewhere on this machine. The fingerprint covers its content.
-        stored = dataclasses.replace(stored, val=given.val)
-    known = dataclasses.replace(stored, recipe=record["recipe"], seed=record["settings"]["seed"])
-    changes: list[str] = []
-    for name, now in dataclasses.asdict(given).items():
-        if now is None:
-            continue
-        before, flag = getattr(known, name), f"--{name.replace('_', '-')}"
-        if name == "recipe" and record.get("recipe_file") and (values := recipe_file(now)):
-            changes += [f"in {now}, {c}" for c in _differences(record["recipe_file"], values, "")]
-        else:
-            changes += _differences(before, now, flag)
-    if changes:
-        raise InputError(
-            f"Cannot resume with other settings: {'; '.join(changes)}.",
-            "Repeat the first command, or choose a new --out. "
-            "To train a finished run further, give it as --model.",
-        )
-    return stored
 
 
 def _differences(before: Any, now: Any, name: str) -> Iterator[str]:

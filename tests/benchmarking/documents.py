@@ -4,6 +4,8 @@ import dataclasses
 from types import SimpleNamespace
 from typing import get_args
 
+from onchip.training.fit import Speed
+
 from onchip.benchmarking import results
 from onchip.benchmarking.trials import TimeToAccuracy, Trial
 from onchip.hardware import monitors
@@ -11,8 +13,7 @@ from onchip.hardware.target import Target
 from onchip.recipes import load
 from onchip.runs import formats
 from onchip.training import receipt
-from onchip.training.clock import Activity
-from onchip.training.fit import Speed
+from onchip.training.context import Activity
 
 H100, V5E = "NVIDIA H100 80GB HBM3", "TPU v5 lite"
 PLATFORMS = {"cpu": "cpu", H100: "gpu", V5E: "tpu"}

@@ -18,8 +18,8 @@ from onchip.cli import app
 from onchip.hardware.facts import Facts, Gpu
 from onchip.hardware.select import select
 from onchip.reporting import benchmark
-from onchip.training.clock import Clock
-from onchip.training.job import Stage
+from onchip.training.context import Clock
+from onchip.training.setup import PhaseSetup
 
 WITH_GPU = Facts(
     gpus=(Gpu(H100, capability=9.0),),
@@ -170,24 +170,24 @@ def test_heavy_work_comes_last_and_the_baseline_keeps_float32():
     [("mnist-mlp", 407_050, (28, 28, 1)), ("imagenet-resnet50", 25_557_032, (320, 320, 3))],
 )
 def test_the_suite_times_the_real_models(recipe, parameters, stored):
-    job, (params, _) = measure.synthetic_job(Trial(recipe=recipe, platform="cpu"), select("cpu"))
+    setup, (params, _) = measure.synthetic_job(Trial(recipe=recipe, platform="cpu"), select("cpu"))
     assert sum(values.size for values in params.values()) == parameters
-    assert job.stores["train"].shape == stored
+    assert setup.stores["train"].shape == stored
 
 
 def test_recipes_outside_the_suite():
-    job, _ = measure.synthetic_job(Trial(recipe="cifar10-fast", platform="cpu"), select("cpu"))
-    assert job.card.preprocess.shape == (32, 32, 3)
+    setup, _ = measure.synthetic_job(Trial(recipe="cifar10-fast", platform="cpu"), select("cpu"))
+    assert setup.card.preprocess.shape == (32, 32, 3)
     with pytest.raises(onchip.InputError, match="no model of its own"):
         measure.synthetic_job(Trial(recipe="keras", platform="cpu"), select("cpu"))
 
 
 def test_long_dispatches_as_on_an_accelerator(tiny, monkeypatch):
-    monkeypatch.setattr(Stage, "dispatch_lengths", lambda stage: [32, 1])
+    monkeypatch.setattr(PhaseSetup, "dispatch_lengths", lambda phase_setup: [32, 1])
     trial = Trial(recipe=tiny, platform="cpu", image_size=8)
-    job, weights = measure.synthetic_job(trial, select("cpu"))
+    setup, weights = measure.synthetic_job(trial, select("cpu"))
     clock, limits = Clock(time.perf_counter()), {"seconds": 0.2, "deadline": time.time() + 200}
-    timed = measure.time_steps(job, weights, clock, print, **limits)
+    timed = measure.time_steps(setup, weights, clock, print, **limits)
     assert timed["steps"] % 32 == 0
     mean_ms = 1000 * clock.stepping() / timed["steps"]
     assert min(timed["samples_ms"]) / 20 < mean_ms < max(timed["samples_ms"]) * 20

@@ -3,6 +3,7 @@ import pytest
 from benchmarking.documents import H100, V5E, devices, run_folder, seconds, stretch
 from hypothesis import given
 from hypothesis import strategies as st
+from onchip.training.fit import Speed
 
 from onchip.hardware import monitors
 from onchip.hardware.target import Target
@@ -11,7 +12,6 @@ from onchip.runs.folder import RunFolder
 from onchip.runs.writer import RunWriter
 from onchip.training import clock, receipt
 from onchip.training.callbacks import Evaluated, PhaseStarted, Trained
-from onchip.training.fit import Speed
 from onchip.training.recorder import RunRecorder
 
 

@@ -15,7 +15,6 @@ from PIL import ImageEnhance
 from onchip import InputError
 from onchip.core.images import Augmentation
 from onchip.data import cache, decode, split, stock
-from onchip.data.examples import UNREADABLE
 from onchip.data.prepare import prepare
 from onchip.data.sources import open_data
 
@@ -102,7 +101,7 @@ def test_a_streamed_file_is_named_when_it_is_met(tmp_path, said):
     prepared = prepare(open_data(top), SMALL, training=False, cache="off")
     assert not prepared.skipped
     for _ in range(2):
-        assert everything(prepared.stores["train"]).labels.tolist() == [0, 0, 1, 1, UNREADABLE]
+        assert everything(prepared.stores["train"]).valid.tolist() == [True] * 4 + [False]
     assert len(prepared.skipped) == said().count("bad.jpg") == 1
 
 

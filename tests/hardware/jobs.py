@@ -19,4 +19,4 @@ def job_for(target, folder, recipe=TINY_CNN, side=8, accumulate=1, **flags):
         blank_dataset("blank", (side, side, 3), 3, 2000, 10), None, None, None, False, None
     )
     flags = Flags(recipe=str(written(folder / "recipe.toml", recipe)), **flags)
-    return dry_run(inputs, flags, target, accumulate).job
+    return dry_run(inputs, flags, target, accumulate).setup

@@ -28,8 +28,8 @@ schedule = { rate = 0.05 }
 
 
 def lower(target, folder, **options):
-    job = job_for(target, folder, RECIPE, **options)
-    return lowered_step(job.on_pixels(job.courses[0]))
+    setup = job_for(target, folder, RECIPE, **options)
+    return lowered_step(setup.on_pixels(setup.schedules[0]))
 
 
 @pytest.fixture(

@@ -30,36 +30,36 @@ schedule = { rate = 0.05 }
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
+def setup(tmp_path_factory):
     cpu = Target("cpu", "float32", tuple(jax.devices("cpu")[:1]))
-    return job_for(cpu, tmp_path_factory.mktemp("job"), WIDE, side=2)
+    return job_for(cpu, tmp_path_factory.mktemp("setup"), WIDE, side=2)
 
 
-def test_the_advice_fits_by_the_compilers_analysis(job, monkeypatch):
+def test_the_advice_fits_by_the_compilers_analysis(setup, monkeypatch):
     monkeypatch.setattr(chips, "memory_bytes", lambda target: 8 * MIB)
-    error = memory.explain_out_of_memory(OUT_OF_MEMORY, job)
+    error = memory.explain_out_of_memory(OUT_OF_MEMORY, setup)
     assert re.match(r"The CPU ran out of memory: at a batch of 1,000 .* has 8.0 MiB", error.cause)
     parts, batch = map(int, re.findall(r"--(?:accumulate|batch-size) (\d+)", error.fix))
     assert 1000 % parts == 0
     assert 64 <= batch < 500
-    sizer = memory.BatchSizeFinder(job, 8 * MIB)
+    sizer = memory.BatchSizeFinder(setup, 8 * MIB)
     # The hidden layer alone takes 4 bytes a unit and example.
     assert 4 * 4096 * batch < sizer.measure(batch, 1).bytes < 8 * MIB
     assert 4 * 4096 * 1000 / parts < sizer.measure(1000, parts).bytes < 8 * MIB
 
 
-def test_xla_takes_the_options_that_a_gpus_step_is_measured_with(job):
-    as_gpu = dataclasses.replace(job, target=Target("gpu", "float32", job.target.devices))
+def test_xla_takes_the_options_that_a_gpus_step_is_measured_with(setup):
+    as_gpu = dataclasses.replace(setup, target=Target("gpu", "float32", setup.target.devices))
     assert memory.BatchSizeFinder(as_gpu, MIB).measure(1, 1).within(MIB)
 
 
-def test_weights_that_fill_the_device_leave_no_batch_to_name(job, monkeypatch):
+def test_weights_that_fill_the_device_leave_no_batch_to_name(setup, monkeypatch):
     monkeypatch.setattr(chips, "memory_bytes", lambda target: 1000)
-    assert "No batch size fits" in memory.explain_out_of_memory(OUT_OF_MEMORY, job).fix
+    assert "No batch size fits" in memory.explain_out_of_memory(OUT_OF_MEMORY, setup).fix
 
 
-def test_a_step_that_fits_is_not_blamed(job):
-    assert "something else holds" in memory.explain_out_of_memory(OUT_OF_MEMORY, job).cause
+def test_a_step_that_fits_is_not_blamed(setup):
+    assert "something else holds" in memory.explain_out_of_memory(OUT_OF_MEMORY, setup).cause
 
 
 @pytest.mark.parametrize(
@@ -70,8 +70,8 @@ def test_a_step_that_fits_is_not_blamed(job):
         onchip.InputError("out of memory.jpg cannot be read."),
     ],
 )
-def test_other_failures_are_left_alone(job, failure):
-    assert memory.explain_out_of_memory(failure, job) is None
+def test_other_failures_are_left_alone(setup, failure):
+    assert memory.explain_out_of_memory(failure, setup) is None
 
 
 @given(

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from hardware.jobs import job_for, needs_libtpu
+from onchip.training.assemble import assemble
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -20,8 +21,7 @@ from onchip.planning.forecast import forecast
 from onchip.planning.tpu_topology import tpu_topology
 from onchip.recipes.resolve import Flags
 from onchip.training import memory
-from onchip.training.assemble import assemble
-from onchip.training.clock import Clock
+from onchip.training.context import Clock
 from onchip.training.memory import BatchSizeFinder
 
 
@@ -82,8 +82,8 @@ def test_slices_have_their_real_shape(generation, count, devices, hosts):
 
 
 def test_a_batch_that_is_too_large_gets_one_that_fits(stand_in, monkeypatch):
-    def of_stage(stage):
-        share = stage.course.phase.batch_size // stage.job.accumulate
+    def of_stage(phase_setup):
+        share = phase_setup.schedule.phase.batch_size // phase_setup.setup.config.accumulate
         return memory.MemoryEstimate(share <= 100, 2**30 + share * 2**27)
 
     monkeypatch.setattr(memory, "estimate_phase", of_stage)
@@ -98,14 +98,14 @@ def test_a_batch_that_is_too_large_gets_one_that_fits(stand_in, monkeypatch):
 
 
 def test_the_outline_is_what_train_makes_and_decodes_nothing(stand_in, photos, monkeypatch):
-    def sizes(job):
-        return {split: (len(s), s.shape, s.kind) for split, s in job.stores.items()}
+    def sizes(setup):
+        return {split: (len(s), s.shape, s.kind) for split, s in setup.stores.items()}
 
     inputs, flags = Inputs(photos, None, None, None, False, None), Flags(from_scratch=True)
-    real = assemble(inputs, flags, stand_in, Clock(0)).job
+    real = assemble(inputs, flags, stand_in, Clock(0)).setup
     monkeypatch.delattr(Image.Image, "load")
-    job = dry_run(inputs, flags, stand_in).job
-    assert (sizes(job), job.recipe, job.card) == (sizes(real), real.recipe, real.card)
+    setup = dry_run(inputs, flags, stand_in).setup
+    assert (sizes(setup), setup.recipe, setup.card) == (sizes(real), real.recipe, real.card)
 
 
 def test_weights_are_never_downloaded(stand_in, photos, monkeypatch, tmp_path):
@@ -117,7 +117,7 @@ def test_weights_are_never_downloaded(stand_in, photos, monkeypatch, tmp_path):
 
 def test_built_in_data_needs_no_download_and_gets_its_usual_recipe(stand_in):
     parts = dry_run(Inputs("cifar10", None, None, None, False, None), Flags(), stand_in)
-    assert (parts.recipe_name, len(parts.job.stores["train"])) == ("cifar10-94", 50_000)
+    assert (parts.recipe_name, len(parts.setup.stores["train"])) == ("cifar10-94", 50_000)
     assert set(BUILT_IN) == {name for name, known in KNOWN.items() if known.addresses}
 
 
@@ -129,10 +129,10 @@ def test_data_in_a_bucket_is_refused(stand_in, monkeypatch):
 
 def test_a_phase_on_features_counts_one_pass_over_the_images(stand_in, tmp_path, monkeypatch):
     monkeypatch.setattr(chips, "chip_for", lambda kind: chips.Chip("", {"bfloat16": 1e6}, 2**30, 1))
-    job = job_for(stand_in, tmp_path)
-    phase = dataclasses.replace(job.recipe.phase[0], inputs="features")
-    job = dataclasses.replace(job, recipe=dataclasses.replace(job.recipe, phase=(phase,)))
-    ahead = forecast(BatchSizeFinder(job, 2**30))
+    setup = job_for(stand_in, tmp_path)
+    phase = dataclasses.replace(setup.recipe.phase[0], inputs="features")
+    setup = dataclasses.replace(setup, recipe=dataclasses.replace(setup.recipe, phase=(phase,)))
+    ahead = forecast(BatchSizeFinder(setup, 2**30))
     an_image = 2 * (8 * 8 * 4 * 27 + 4 * 4 * 4 * 3)
     assert ahead.least_s == pytest.approx(2010 * an_image / 1e6)
     assert ahead.need.within(2**30)

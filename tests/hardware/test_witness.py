@@ -23,7 +23,7 @@ def hear(devices, steps, seconds=None, placed=None):
     steps()
     witness.stop()
     witness.seconds = seconds or witness.seconds
-    return witness.testimony(placed or devices)
+    return witness.report(placed or devices)
 
 
 def test_the_cpu_is_confirmed_by_work_and_not_by_waiting(monkeypatch):

@@ -7,8 +7,8 @@ import pytest
 from onchip.core.extras import load_keras
 from onchip.data.augment import to_input
 from onchip.models.loading import network_builder
+from onchip.models.network import to_logits
 from onchip.ops.context import Compute
-from onchip.training.losses import to_logits
 
 
 @pytest.fixture(scope="session")

@@ -5,20 +5,20 @@ import types
 import jax
 import numpy as np
 import pytest
+from onchip.training.state import matching
 
 from onchip.core.images import ImageClass
+from onchip.models.network import forward_flops
 from onchip.models.registry import build
 from onchip.ops.context import Compute
 from onchip.recipes import load, resolve
 from onchip.runs.model import ModelCard
-from onchip.training.flops import forward_flops
-from onchip.training.state import matching
 
 GREY, COLOUR = (28, 28, 1), (32, 32, 3)
 
 
 def network(name, shape=GREY, classes=10, **options):
-    recipe = resolve.apply_flags(load.load(name), resolve.Flags(), "cpu")
+    recipe = resolve.apply_config(load.load(name), resolve.Flags(), "cpu")
     card = ModelCard(
         architecture=recipe.model.architecture,
         options=recipe.model.options | options,
@@ -47,7 +47,9 @@ def test_the_classic_recipes_have_their_tutorials_weights(name, classes, count):
 def test_every_pattern_in_a_recipe_names_a_weight(name):
     names = network(name, COLOUR).shapes[0]
     for phase in load.load(name).phase:
-        assert matching(names, [*phase.trainable, *phase.optimizer.shares, *phase.loss.l2_on], name)
+        assert matching(
+            names, [*phase.trainable, *phase.optimizer.lr_multipliers, *phase.loss.l2_on], name
+        )
 
 
 @pytest.mark.parametrize(

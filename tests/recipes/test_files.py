@@ -83,10 +83,10 @@ def test_a_name_that_is_no_file(name):
 def follow(read, content):
     """A recipe that is accepted can be laid out, stored in run.json and read from there."""
     with contextlib.suppress(InputError):
-        recipe = resolve.apply_flags(read(content), resolve.Flags(fine_tune=True), "cpu")
+        recipe = resolve.apply_config(read(content), resolve.Flags(fine_tune=True), "cpu")
         resolve.preprocess_for(recipe.input, (8, 8, 3), None)
-        for course in schedule_phases(recipe.phase, 100, None):
-            assert course.first < course.next_evaluation(course.first) <= course.last
+        for schedule in schedule_phases(recipe.phase, 100, None):
+            assert schedule.first < schedule.next_evaluation(schedule.first) <= schedule.last
         stored = json.dumps(dataclasses.asdict(recipe), allow_nan=False)
         assert from_dict(Recipe, json.loads(stored), "run.json") == recipe
 

@@ -61,23 +61,23 @@ def lens_and_weights(architecture, options, side, head, flops=2e9):
         classes=(ImageClass.of("a"), ImageClass.of("b")),
         preprocess=Preprocess(height=side, width=side, channels=1),
     )
-    job = types.SimpleNamespace(
+    setup = types.SimpleNamespace(
         card=card,
         forward_flops=flops,
         network_for=lambda compute: build(card, compute),
         to_input=lambda pixels: pixels / 255,
     )
-    return Visualizer(job), build(card, Compute()).init(0)
+    return Visualizer(setup), build(card, Compute()).init(0)
 
 
 @pytest.mark.parametrize("head", ["logits", "sigmoid"])
 def test_gradient_heat_lies_on_what_decided(head):
-    lens, (params, state) = lens_and_weights("stack", {"layers": []}, 8, head)
+    visualizer, (params, state) = lens_and_weights("stack", {"layers": []}, 8, head)
     params["classifier.kernel"][:] = 0
     params["classifier.kernel"][8 * 1 + 6, -1] = 5  # Row 1, column 6 speaks for class b.
     pixels = np.zeros((2, 8, 8, 1), np.uint8)
     pixels[:, [1, 6], [6, 1]] = 255
-    heat = lens.look((params, state), pixels, np.array([1, 0])).heat
+    heat = visualizer.look((params, state), pixels, np.array([1, 0])).heat
     assert np.argwhere(heat > 0).tolist() == [[0, 1, 6]]
     drawn = np.asarray(pictures.with_heat(pixels[0], heat[0]), int)
     row, column = np.unravel_index((drawn[..., 0] - drawn[..., 2]).argmax(), drawn.shape[:2])
@@ -89,16 +89,18 @@ def test_gradient_heat_is_the_same_from_plain_and_tuned_convolutions():
     pixels = np.random.default_rng(0).integers(0, 255, (2, 20, 20, 1), np.uint8)
     heats = []
     for flops in (1e6, 2e8):
-        lens, weights = lens_and_weights("stack", {"layers": [conv, conv]}, 20, "logits", flops)
-        heats.append(lens.look(weights, pixels, np.array([1, 0])).heat)
+        visualizer, weights = lens_and_weights(
+            "stack", {"layers": [conv, conv]}, 20, "logits", flops
+        )
+        heats.append(visualizer.look(weights, pixels, np.array([1, 0])).heat)
     assert np.abs(heats[0] - heats[1]).max() < 1e-4 * np.abs(heats[0]).max()
 
 
 def test_an_activation_map_averages_to_its_class_margin():
-    lens, weights = lens_and_weights("resnet18", {}, 64, "logits")
+    visualizer, weights = lens_and_weights("resnet18", {}, 64, "logits")
     pixels = np.random.default_rng(0).integers(0, 255, (1, 64, 64, 1), np.uint8)
     with jax.default_matmul_precision("highest"):
-        sight = lens.look(weights, pixels, np.array([1]))
+        sight = visualizer.look(weights, pixels, np.array([1]))
     logits = sight.activations["logits"][0]
     assert sight.heat.shape == (1, 2, 2)
     assert sight.heat.mean() == pytest.approx(logits[1] - logits.mean(), rel=1e-3)

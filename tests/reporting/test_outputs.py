@@ -17,8 +17,8 @@ from PIL import Image
 
 import onchip
 from onchip.core import notes
+from onchip.core.text import to_csv
 from onchip.reporting import grid, progress
-from onchip.reporting.text import to_csv
 from onchip.training.callbacks import Evaluated, PhaseStarted, Trained
 
 

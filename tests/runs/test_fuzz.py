@@ -19,7 +19,7 @@ from onchip.recipes.resolve import Flags
 from onchip.reporting import summary
 from onchip.runs.folder import RunFolder
 from onchip.runs.writer import claim
-from onchip.training.clock import Clock
+from onchip.training.context import Clock
 from onchip.training.recorder import RunRecorder
 
 GONE = object()

@@ -22,9 +22,7 @@ from onchip.training.schedule import PhaseSchedule
 
 
 def phase(**changes):
-    usual = Phase(
-        epochs=3, batch_size=10, optimizer=Optimizer(name="sgd"), schedule=Schedule(rate=1)
-    )
+    usual = Phase(epochs=3, batch_size=10, optimizer=Optimizer(name="sgd"), schedule=Schedule(lr=1))
     return dataclasses.replace(usual, **changes)
 
 
@@ -38,9 +36,9 @@ def test_each_epoch_has_every_example_once_from_any_starting_step(examples, batc
 
 @given(st.integers(1, 500), st.integers(1, 64), st.integers(1, 5))
 def test_a_phase_is_scored_once_an_epoch_and_at_its_end(examples, batch, epochs):
-    course = PhaseSchedule(phase(epochs=epochs, batch_size=batch), examples, first=7)
-    scored = [step for step in range(7, course.last + 1) if course.evaluates_at(step)]
-    assert len(scored) == epochs and scored[-1] == course.last
+    schedule = PhaseSchedule(phase(epochs=epochs, batch_size=batch), examples, first=7)
+    scored = [step for step in range(7, schedule.last + 1) if schedule.evaluates_at(step)]
+    assert len(scored) == epochs and scored[-1] == schedule.last
 
 
 @given(st.integers(1, 10**6), st.integers(1, 64))
@@ -51,22 +49,22 @@ def test_an_evaluation_batch_divides_over_the_devices(examples, devices):
 
 
 def test_lenet_has_the_tutorials_steps_and_rates():
-    course = PhaseSchedule(load.load("mnist-lenet").phase[0], 55_000)
-    assert course.length == 8_593
-    rates = course.rates(0, course.length)
+    schedule = PhaseSchedule(load.load("mnist-lenet").phase[0], 55_000)
+    assert schedule.length == 8_593
+    rates = schedule.learning_rates(0, schedule.length)
     assert rates[[0, 859, 860, -1]] == pytest.approx([0.01, 0.01, 0.0095, 0.01 * 0.95**9])
 
 
 def test_one_cycle_rises_then_falls_and_max_steps_leaves_it_alone():
-    cycle = phase(schedule=Schedule(rate=2, shape="linear", warmup=0.1), epochs=10)
-    rates = PhaseSchedule(cycle, 100).rates(0, 100)
+    cycle = phase(schedule=Schedule(lr=2, shape="linear", warmup=0.1), epochs=10)
+    rates = PhaseSchedule(cycle, 100).learning_rates(0, 100)
     assert rates[[0, 9, 10, 55]] == pytest.approx([0.2, 2, 2, 1]) and 0 < rates[-1] < 0.03
-    assert (PhaseSchedule(cycle, 100, limit=20).rates(0, 20) == rates[:20]).all()
+    assert (PhaseSchedule(cycle, 100, limit=20).learning_rates(0, 20) == rates[:20]).all()
 
 
 def test_the_rate_scales_with_the_batch_and_small_sets_get_their_minimum():
-    scaled = phase(schedule=Schedule(rate=0.1, for_batch=256), batch_size=1024, min_steps=50)
-    assert PhaseSchedule(scaled, 2048).rates(0, 1)[0] == pytest.approx(0.4)
+    scaled = phase(schedule=Schedule(lr=0.1, base_batch_size=256), batch_size=1024, min_steps=50)
+    assert PhaseSchedule(scaled, 2048).learning_rates(0, 1)[0] == pytest.approx(0.4)
     assert PhaseSchedule(scaled, 2048).length == 50
 
 
@@ -102,7 +100,7 @@ def test_rmsprop_follows_keras_and_tensorflow(start, momentum):
 
 
 def test_shares_scale_the_weights_that_they_name():
-    halved = follow(Optimizer(name="sgd", shares={"w": 0.5}), GRADIENTS)
+    halved = follow(Optimizer(name="sgd", lr_multipliers={"w": 0.5}), GRADIENTS)
     assert halved == pytest.approx(1 - 0.05 * GRADIENTS.sum(0))
 
 

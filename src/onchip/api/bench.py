@@ -70,7 +70,7 @@ def bench(
     counts = _counts("--devices", devices, 256)
     sides = _counts("--image-size", image_size, MAX_SIDE)
     race = _race(data, target_accuracy, epochs)
-    recipes = [config.flags(recipe=name, epochs=epochs).recipe for name in _listed(recipe)]
+    recipes = [config.TrainConfig(recipe=name, epochs=epochs).recipe for name in _listed(recipe)]
     rental, path, facts = Rental(price, instance, spot), _new_file(out), probe()
     platforms = trials.platforms(facts, device)
     with notes.collect() as remarks:

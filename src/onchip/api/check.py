@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-from pathlib import Path
 from typing import Any
 
 from onchip.core.errors import InputError
+from onchip.core.files import cache_root
 from onchip.data import audit
 from onchip.data.sources import open_data
 
@@ -21,8 +21,7 @@ def check(
 
     `counts` are as found, so they include unreadable files. With `strict`, a problem is an error.
     """
-    folder = None if cache is None or cache == "off" else Path(cache).expanduser()
-    dataset = open_data(data, classes=classes, cache=folder)
+    dataset = open_data(data, classes=classes, cache=cache_root(cache))
     names, counts = audit.class_names(dataset), audit.counts(dataset)
     problems, repeats = audit.problems(dataset)
     result = {

@@ -4,7 +4,6 @@ import contextlib
 import os
 from typing import Any
 
-from onchip import config
 from onchip.core.validation import require
 from onchip.hardware.select import select
 from onchip.hardware.target import Target
@@ -34,29 +33,36 @@ def eval(
     float32 are compared. `model` is for a run of your own Flax module. `pixels`, `model_classes`
     and `model_config` say what a Keras file does not.
     """
-    inputs = config.Inputs(data, None, model, classes, strict, config.cache(cache))
     target, other = _targets(device, against, devices, precision)
     import jax
 
     from onchip.inference.predictor import compare_devices, infer
     from onchip.models.keras.assume import KerasHints
-    from onchip.training.scores import per_class
+    from onchip.tasks import task_of
 
     hints = KerasHints(pixels=pixels, classes=model_classes, config=model_config)
     # Accelerators otherwise multiply float32 with fewer bits.
     with jax.default_matmul_precision("highest") if other else contextlib.nullcontext():
         found = infer(
-            run, inputs, target, split=split, scoring=True, hints=hints, keep_logits=bool(other)
+            run,
+            data,
+            target,
+            module=model,
+            classes=classes,
+            strict=strict,
+            cache=cache,
+            split=split,
+            scoring=True,
+            hints=hints,
+            keep_logits=bool(other),
         )
         compared = compare_devices(found, model, other) if other else None
-    occurring, confusion = found.answers.confusion()
     return {
-        "accuracy": found.answers.accuracy,
+        **found.answers.metrics,
         "loss": found.answers.loss,
         "count": found.answers.count,
         **found.common(),
-        "per_class": per_class(confusion, [found.model.card.classes[i] for i in occurring]),
-        "confusion": confusion.tolist(),
+        **task_of(found.model.card).details(found.answers),
         "against": compared,
     }
 

@@ -3,16 +3,15 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from onchip import config
 from onchip.benchmarking import prices
+from onchip.config import TrainConfig
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.validation import require
 from onchip.hardware import chips
 from onchip.planning.tpu_topology import tpu_topology
 
 if TYPE_CHECKING:
-    from onchip.training.job import TrainSetup
+    from onchip.training.setup import TrainSetup
 
 PathLike = str | os.PathLike[str]
 
@@ -43,61 +42,44 @@ def plan(
     With `search`, a few more compiles find the largest batch that fits. The other arguments are
     those of `train`.
     """
+    settings = {name: value for name, value in locals().items() if name not in ("target", "search")}
     wanted = prices.tpu_slice(str(target))
     if wanted is None:
         raise InputError(
             f"--target {target!r} is not a TPU slice.",
             "Give a generation and a size, such as v5e-1, v5e-8, v6e-4, v2-8, v3-8, v4-8 or v5p-8.",
         )
-    flags = config.flags(
-        recipe=recipe,
-        model=model,
-        val=val,
-        epochs=epochs,
-        max_steps=max_steps,
-        batch_size=batch_size,
-        image_size=image_size,
-        fine_tune=fine_tune,
-        from_scratch=from_scratch or None,
-        augment=augment,
-        pixels=pixels,
-        model_classes=model_classes,
-        model_config=model_config,
-    )
-    require(accumulate >= 1, "--accumulate", accumulate, "at least 1")
+    config = TrainConfig(**settings)
     offers = {kind: prices.lookup(target, spot=kind == "spot") for kind in ("on_demand", "spot")}
     with notes.collect() as remarks:
         devices = tpu_topology(wanted.generation, wanted.chips, precision)
         from onchip.hardware import compile_cache
         from onchip.planning.dry_run import dry_run
 
-        inputs = config.Inputs(
-            data, val, model, classes=None, strict=False, cache=None, model_classes=model_classes
-        )
-        parts = dry_run(inputs, flags, devices, accumulate)
+        setup = dry_run(config, devices)
         with compile_cache.paused():
-            found = _measured(parts.job, wanted.chips, search)
+            found = _measured(setup, wanted.chips, search)
     seconds = found["time_lower_bound_s"]
     return {
         "target": target,
-        "recipe": parts.recipe_name,
+        "recipe": setup.recipe_name,
         **found,
         "cost_lower_bound": {kind: _cost(seconds, price) for kind, price in offers.items()},
         "notes": remarks,
     }
 
 
-def _measured(job: "TrainSetup", chip_count: int, search: bool) -> dict[str, Any]:
+def _measured(setup: "TrainSetup", chip_count: int, search: bool) -> dict[str, Any]:
     from onchip.planning.forecast import forecast
     from onchip.training.memory import BatchSizeFinder
 
-    target, limit = job.target, chips.memory_bytes(job.target)
+    target, limit = setup.target, chips.memory_bytes(setup.target)
     per_chip = len(target.devices) // chip_count
-    sizer = BatchSizeFinder(job, limit)
+    sizer = BatchSizeFinder(setup, limit)
     ahead = forecast(sizer)
     fits = ahead.need.within(limit)
     largest = too_large = parts = None
-    if search and job.courses[-1].phase.inputs == "pixels":
+    if search and setup.schedules[-1].phase.inputs == "pixels":
         largest, too_large = sizer.largest_batch()
         parts = sizer.parts_that_fit(largest) if largest and not fits else None
     return {
@@ -111,9 +93,9 @@ def _measured(job: "TrainSetup", chip_count: int, search: bool) -> dict[str, Any
         "hosts": len({device.process_index for device in target.devices}),
         "precision": target.precision,
         "batch_size": sizer.batch_size,
-        "accumulate": job.accumulate,
-        "steps": job.courses[-1].last,
-        "data": {split: len(store) for split, store in job.stores.items()},
+        "accumulate": setup.config.accumulate,
+        "steps": setup.schedules[-1].last,
+        "data": {split: len(store) for split, store in setup.stores.items()},
         "largest_batch": largest,
         "too_large_batch": too_large,
         "accumulate_to_fit": parts,

@@ -2,19 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from onchip import config
 from onchip.core.errors import InputError
 from onchip.core.files import write_whole
 from onchip.core.notes import say
+from onchip.core.text import to_csv
 from onchip.core.validation import require
 from onchip.hardware.select import select
-from onchip.reporting.text import to_csv
 from onchip.storage.destination import destination
-
-if TYPE_CHECKING:
-    from onchip.inference.predictor import Inference
 
 COLUMNS = ("path", "label", "confidence", "id", "truth", "correct")
 
@@ -53,16 +49,26 @@ def predict(
 
         grid.check_format(plot)
     data = images[0] if len(images) == 1 else list(images)
-    # Each image is read once, so a cache would only cost time.
-    inputs = config.Inputs(data, None, model, classes, strict, "off")
     target = select(device, count=devices, precision=precision)
     from onchip.inference.predictor import infer
     from onchip.models.keras.assume import KerasHints
 
     hints = KerasHints(pixels=pixels, classes=model_classes, config=model_config)
-    found = infer(run, inputs, target, split=split, scoring=False, limit=limit, hints=hints)
-    rows = found.readable
-    predictions = [_prediction(found, row) for row in rows]
+    # Each image is read once, so a cache would only cost time.
+    found = infer(
+        run,
+        data,
+        target,
+        module=model,
+        classes=classes,
+        strict=strict,
+        cache="off",
+        split=split,
+        scoring=False,
+        limit=limit,
+        hints=hints,
+    )
+    rows, predictions = found.readable, found.predictions()
     if csv:
         write_whole(csv, to_csv(COLUMNS, ([p[column] for column in COLUMNS] for p in predictions)))
         say(f"Wrote {csv}.")
@@ -70,21 +76,6 @@ def predict(
         pages = grid.draw(plot, predictions, lambda shown: found.store.read(rows[shown]).pixels)
         say(f"Drew {', '.join(map(str, pages))}.")
     return {"predictions": predictions, **found.common()}
-
-
-def _prediction(found: "Inference", row: int) -> dict[str, Any]:
-    answers, label = found.answers, found.store.labels[row]
-    predicted = found.model.card.classes[answers.predicted[row]]
-    truth = found.dataset.classes[label].name if label >= 0 else None
-    known = answers.labels[row] >= 0
-    return {
-        "path": found.store.path(row),
-        "label": predicted.name,
-        "confidence": float(answers.confidence[row]),
-        "id": predicted.id,
-        "truth": found.model.card.classes[answers.labels[row]].name if known else truth,
-        "correct": bool(answers.labels[row] == answers.predicted[row]) if known else None,
-    }
 
 
 def _is_our_table(name: str | os.PathLike[str]) -> bool:

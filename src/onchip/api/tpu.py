@@ -8,17 +8,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from onchip import config
 from onchip.api.train import train
 from onchip.benchmarking.prices import check_usd
 from onchip.cloud import find, home, job, manage
 from onchip.cloud.ledger import Ledger, Limits
 from onchip.cloud.node import check_bucket, check_word
 from onchip.cloud.order import PATH_OPTIONS, order
+from onchip.config import TrainConfig
 from onchip.core.errors import InputError, suggest
 from onchip.core.validation import require
 from onchip.hardware.select import check_device
-from onchip.recipes.resolve import Flags
 from onchip.runs.folder import RunFolder
 from onchip.storage.bucket import is_address
 
@@ -102,7 +101,7 @@ def _run(
             "tpu run brings the run home to a folder.",
             "Give --out a local folder. To keep a copy in a bucket meanwhile, add --bucket.",
         )
-    flags, wanted = _flags(options), order(options)
+    flags, wanted = _config(options), order(options)
     folder = home.choose(wanted.arguments) if out is None else Path(out).expanduser()
     _check_folder(folder, flags, resume)
     wish = job.TpuRequest(
@@ -116,6 +115,8 @@ def _training_options(given: dict[str, Any]) -> dict[str, Any]:
     """Those that differ from `train`'s defaults. What the VM would refuse is refused here."""
     known = inspect.signature(train).parameters
     for name, value in given.items():
+        if name == "augment" and isinstance(value, list | tuple):
+            value = given[name] = TrainConfig(augment=value).augment
         if name not in known:
             raise InputError(f"tpu run has no option {name!r}.", suggest(name, known))
         if name in DECIDED and value is not None:
@@ -144,12 +145,12 @@ def _check_model(model: Any) -> None:
         raise InputError(f"There is no model {model!r}.", suggest(str(model), ARCHITECTURES))
 
 
-def _flags(options: dict[str, Any]) -> Flags:
-    names = {field.name for field in dataclasses.fields(Flags)}
-    return config.flags(**{name: value for name, value in options.items() if name in names})
+def _config(options: dict[str, Any]) -> TrainConfig:
+    names = {field.name for field in dataclasses.fields(TrainConfig)}
+    return TrainConfig(**{name: value for name, value in options.items() if name in names})
 
 
-def _check_folder(folder: Path, flags: Flags, resume: bool) -> None:
+def _check_folder(folder: Path, config: TrainConfig, resume: bool) -> None:
     run, ours = RunFolder(folder), Ledger.read(folder) is not None
     if run.holds_run():
         if not (ours or resume):
@@ -159,11 +160,11 @@ def _check_folder(folder: Path, flags: Flags, resume: bool) -> None:
             )
         record = run.record()
         # The record spells paths as the VM saw them, so the VM is left to compare those.
-        paths = {
+        paths: dict[str, Any] = {
             n: None
             for n in PATH_OPTIONS
-            if n != "recipe" and isinstance(getattr(flags, n, None), str)
+            if n != "recipe" and isinstance(getattr(config, n, None), str)
         }
-        config.resumed(dataclasses.replace(flags, **paths), record)
+        dataclasses.replace(config, **paths).resuming(record)
     elif not ours and any(not entry.name.startswith(".") for entry in folder.glob("*")):
         raise InputError(f"{folder} holds other files.", "Give --out a new or empty folder.")

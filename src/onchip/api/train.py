@@ -1,34 +1,35 @@
 """`onchip.train`."""
 
 import contextlib
-import functools
-import os
-import time
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from onchip import config
 from onchip.benchmarking.prices import Rental
+from onchip.config import PathLike, TrainConfig
 from onchip.core import notes
 from onchip.core.errors import HardwareError, Interrupted
 from onchip.core.validation import require
-from onchip.distributed import cluster
+from onchip.distributed import cluster, sync
+from onchip.distributed.cluster import ClusterSpec
 from onchip.distributed.group import ProcessGroup, joined_already
+from onchip.hardware.chips import describe
 from onchip.hardware.probe import probe
 from onchip.hardware.select import check_device, select
 from onchip.hardware.target import Target
 from onchip.reporting.notebook import with_report
-from onchip.training.agreement import SharedSignals
-from onchip.training.clock import Clock
+from onchip.runs.folder import Checkpoint
+from onchip.runs.record import RunRecord
+from onchip.runs.writer import RunWriter
+from onchip.training.callbacks import Callback, ProgressCallback
+from onchip.training.context import TrainContext
 from onchip.training.signals import Stop
-from onchip.training.teamwork import claimed
-
-PathLike = str | os.PathLike[str]
 
 
 def train(
     data: Any,
     *,
-    recipe: PathLike | None = None,
+    recipe: PathLike | Mapping[str, Any] | None = None,
     model: Any = None,
     out: PathLike | None = None,
     device: str = "auto",
@@ -45,7 +46,7 @@ def train(
     resume: bool = False,
     strict: bool = False,
     group_by: str | None = None,
-    augment: str | None = None,
+    augment: str | Sequence[str] | Callable[..., Any] | None = None,
     fine_tune: bool | None = None,
     from_scratch: bool = False,
     pixels: str | None = None,
@@ -61,88 +62,99 @@ def train(
     coordinator: str | None = None,
     hosts: int | None = None,
     host_index: int | None = None,
+    loss: Callable[..., Any] | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
-    """Train a classifier, and return the run's record: what `run.json` holds, and its `path`.
+    """Train a classifier, and record which hardware did the work.
 
-    `data` and `val` may be a built-in name, a path, `(images, labels)` arrays, or the two pairs
-    that Keras's `load_data` returns. `model` may also be a `flax.nnx.Module` or a Keras model,
-    which is left holding the trained weights. Every other argument is the flag of the same name.
+    Args:
+        data: A built-in name, a path, a bucket address, `(images, labels)` arrays, or the two pairs
+            that Keras's `load_data` returns.
+        recipe: How to train: a built-in recipe's name, a TOML file, or a dict with the same keys.
+            By default one is chosen from the data and the device.
+        model: An architecture, a hub name, an earlier run, a Keras file, a `flax.nnx.Module` or a
+            Keras model. The last two are left holding the trained weights.
+        out: The run's folder or bucket address. By default the next number under `runs/`.
+        device: `auto`, `cpu`, `gpu` or `tpu`.
+        val: Data to validate on, in any form that `data` takes, or the share of train to hold out.
+        epochs: Passes over the training images in the recipe's last phase.
+        max_steps: Stop after this many steps, without changing the learning rate schedule.
+        batch_size: Images in a step, over all devices.
+        image_size: The side of the model's input, in pixels.
+        lr: The peak learning rate.
+        seed: Decides the initial weights, the order of the examples and the splits.
+        precision: `auto`, `bfloat16`, `float16` or `float32`.
+        devices: How many devices to use. By default all; on a CPU they are simulated.
+        classes: Names for numbered classes: a list, or a file of them.
+        resume: Continue the run in `out` if there is one.
+        strict: Refuse unreadable images instead of leaving them out with a warning.
+        group_by: `folder` or a table's column. Each group stays on one side of the split.
+        augment: `none`, `upright`, or any of `flip`, `vflip`, `turn` and `rotate`, as a list or
+            joined by commas. Or a JAX function `augment(images, key)` that replaces the recipe's
+            augmentation: it gets a float32 batch of pixels from 0 to 255 with the shape (batch,
+            height, width, channels) and a random key, and returns a batch of the same shape.
+        fine_tune: Train every pretrained layer. By default only on an accelerator.
+        from_scratch: Start from untrained weights.
+        pixels: The range of pixel values that a Keras model takes, such as `0..1`.
+        model_classes: The names of a Keras model's outputs: a list, or a file of them.
+        model_config: The JSON file of a Keras model whose file holds only weights.
+        cache: A folder for decoded images, or `off`.
+        accumulate: Take each batch in this many parts, to save memory.
+        checkpoint_every: Seconds between checkpoints.
+        price: What this machine costs, in US dollars an hour.
+        instance: This machine's type in the price table, in place of `price`.
+        spot: Use the spot price of `instance`.
+        profile: Trace some steps for TensorBoard's profile viewer.
+        coordinator: `HOST:PORT` at which host 0 listens, when several hosts train together.
+        hosts: How many hosts train together.
+        host_index: Which of them this is, from 0.
+        loss: A JAX function `loss(logits, labels)` that replaces the training loss. It gets float32
+            logits (batch, classes) and int32 labels (batch,), and returns one loss for each
+            example. Validation and test losses stay cross-entropy.
+        callbacks: Instances of `onchip.Callback`, which observe the run and may stop it.
+
+    Returns:
+        What the run's `run.json` holds, and its `path`. A notebook shows it as the report.
+
+    Raises:
+        InputError: The data, a file or an argument cannot be used.
+        HardwareError: The device cannot be used, or did not do the work.
+        Interrupted: A signal stopped the run, which was saved.
     """
-    clock, team = Clock(time.perf_counter()), ProcessGroup()
-    signals = SharedSignals(team)
-    flags = config.flags(
-        recipe=recipe,
-        model=model,
-        val=val,
-        epochs=epochs,
-        max_steps=max_steps,
-        batch_size=batch_size,
-        image_size=image_size,
-        lr=lr,
-        seed=seed,
-        group_by=group_by,
-        augment=augment,
-        fine_tune=fine_tune,
-        from_scratch=from_scratch or None,
-        pixels=pixels,
-        model_classes=model_classes,
-        model_config=model_config,
-    )
-    inputs = config.Inputs(data, val, model, classes, strict, config.cache(cache), model_classes)
-    require(accumulate >= 1, "--accumulate", accumulate, "at least 1")
-    require(checkpoint_every >= 0, "--checkpoint-every", checkpoint_every, "at least 0")
+    config = TrainConfig(**locals())
+    context = TrainContext()
+    valid = isinstance(callbacks, Sequence) and all(isinstance(c, Callback) for c in callbacks)
+    require(valid, "callbacks", callbacks, "a list of instances of onchip.Callback")
     rental = Rental(price, instance, spot)
     listed = cluster.from_flags(coordinator, hosts, host_index)
     check_device(device)
-    finding = hosts is None and cluster.may_be_detected(probe(ask_driver=False), device)
-
-    @functools.cache
-    def start() -> Target:
-        def join() -> None:
-            team.join(cluster.detect(probe(), device) if finding else listed)
-
-        # Nothing imports JAX before `select` has looked at the machine as it was.
-        target = select(device, count=devices, precision=precision, before_backend=join)
-        team.check(len({found.process_index for found in target.devices}))
-        return target
+    detect = hosts is None and cluster.may_be_detected(probe(ask_driver=False), device)
+    group, signals, target = context.group, context.signals, None
 
     with contextlib.ExitStack() as stack:
-        remarks = stack.enter_context(notes.collect())
-        stack.enter_context(team.together())
-        if listed or finding or joined_already():
-            start()  # To learn which host writes the run. Alone, a refusal need not wait for JAX.
-        writer, earlier = stack.enter_context(claimed(team, out, resume))
+        context.notes = stack.enter_context(notes.collect())
+        stack.enter_context(group.sharing_failures())
+        # Several hosts must first learn which of them writes the run. One host checks the folder
+        # first, so that a refusal need not wait for JAX to load.
+        if listed or detect or joined_already():
+            target = _start_devices(config, group, listed, detect)
+        writer, earlier = stack.enter_context(sync.claim_run(group, out, resume))
         if earlier:
-            flags = config.resumed(flags, earlier)
-            if earlier["status"] == "finished":
-                if not isinstance(data, str) or data != earlier["data"]["source"]:
-                    target = start()
-                    from onchip.training.resume import check_finished
-
-                    check_finished(writer, earlier, inputs, flags, target)
-                notes.say(f"The run in {writer.location} has already finished.")
-                return with_report(writer, earlier)
+            config = config.resuming(earlier)
+        if earlier and earlier["status"] == "finished":
+            if not isinstance(data, str) or data != earlier["data"]["source"]:
+                _check_same_data(config, target or _start_devices(config, group), writer, earlier)
+            notes.say(f"The run in {writer.location} has already finished.")
+            return with_report(writer, earlier)
         stack.enter_context(signals.installed())
         try:
             with signals.held():  # An import that is cut short looks like a broken install.
-                target = start()
-                from onchip.training.stretch import Conditions, run_stretch
-            signals.check()
-            conditions = Conditions(
-                team=team,
-                clock=clock,
-                signals=signals,
-                remarks=remarks,
-                accumulate=accumulate,
-                checkpoint_every=checkpoint_every,
-                rental=rental,
-                profile=profile,
-            )
-            record = run_stretch(inputs, flags, target, writer, earlier, conditions)
+                target = target or _start_devices(config, group)
+            record = _run(config, context, target, rental, writer, earlier)
         except Stop as stop:
             raise Interrupted(
                 f"{stop} stopped the run before its first step, so no work was lost.",
-                "To go on, repeat the command.",
+                "To continue, repeat the command.",
             ) from None
     result = with_report(writer, record)
     if result["receipt"]["verdict"] == "contradicted":
@@ -152,3 +164,85 @@ def train(
             result=result,
         )
     return result
+
+
+def _start_devices(
+    config: TrainConfig, group: ProcessGroup, hosts: ClusterSpec | None = None, detect: bool = False
+) -> Target:
+    """Join the other hosts and start JAX. Nothing may import it before `select` has probed."""
+
+    def join() -> None:
+        group.join(cluster.detect(probe(), config.device) if detect else hosts)
+
+    target = select(
+        config.device, count=config.devices, precision=config.precision, before_backend=join
+    )
+    group.check(len({device.process_index for device in target.devices}))
+    return target
+
+
+def _check_same_data(
+    config: TrainConfig, target: Target, writer: RunWriter, finished: RunRecord
+) -> None:
+    """A finished run's result must not be returned for other data."""
+    from onchip.training.prepare import build_setup
+    from onchip.training.resume import check_same_data
+
+    check_same_data(writer, finished, build_setup(config, target, earlier=finished))
+
+
+def _run(
+    config: TrainConfig,
+    context: TrainContext,
+    target: Target,
+    rental: Rental,
+    writer: RunWriter,
+    earlier: RunRecord | None,
+) -> RunRecord:
+    """The part of `train` that needs JAX: set up, find the starting point, and train."""
+    group, signals, clock = context.group, context.signals, context.clock
+    with signals.held():
+        from onchip.models.loading import write_back
+        from onchip.reporting.callback import ReportCallback
+        from onchip.training import prepare
+        from onchip.training.receipt import DeviceUse
+        from onchip.training.recorder import RunRecorder, new_record
+        from onchip.training.resume import check_same_data
+        from onchip.training.trainer import Trainer
+    signals.check()
+
+    price = rental.here(hosts=group.count)
+    setup = prepare.build_setup(config, target, clock, earlier=earlier)
+    record = earlier or new_record(setup)
+    settings = setup.recipe, setup.card, config.max_steps, config.accumulate, target.precision
+    sync.check_same_setup(group, {"data": setup.data.fingerprint, "settings": settings})
+    start: Any = None
+    if group.is_main and earlier:
+        check_same_data(writer, earlier, setup)
+        if start := writer.newest_checkpoint():
+            notes.say(f"Resuming {writer.location} from step {start.step:,}.")
+        else:
+            start = prepare.with_imported_weights(setup).initial_variables()
+    elif group.is_main:
+        start = setup.initial_variables()
+    start = sync.broadcast_start(group, start)
+
+    devices = setup.target.devices
+    counts = ", ".join(f"{len(store):,} {split}" for split, store in setup.stores.items())
+    notes.say(f"Data: {setup.data.source}, {len(setup.card.classes):,} classes; {counts}.")
+    notes.say(
+        f"Training {setup.recipe_name} on {len(devices)} x {describe(devices[0])} "
+        f"in {target.precision}, into {writer.location}."
+    )
+    ids = prepare.split_ids(setup)
+    built_in = [ProgressCallback(), ReportCallback(setup, writer, record, clock)]
+    callbacks = [*(built_in if group.is_main else []), *config.callbacks]
+    with signals.held():
+        signals.synchronise()
+        step = start.step if isinstance(start, Checkpoint) else 0
+        hourly = dataclasses.asdict(price) if price else None
+        recorder = RunRecorder(writer, record, step, clock, DeviceUse(setup.target), hourly)
+        writer.write_splits(ids)
+        model = Trainer(setup, context, callbacks, recorder).fit(start)
+    write_back(config.model, model, setup.init_model)
+    return record

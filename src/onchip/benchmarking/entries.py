@@ -88,7 +88,7 @@ def load(given: str | os.PathLike[str]) -> tuple[dict[str, Any], RunFolder | Non
         return stored.checked(stored.Result, document, name), None
     if "receipt" not in document:
         raise InputError(f"{name} is neither a run nor a result of `bench`.", stored.WANTED)
-    record = stored.checked(stored.Run, checked_record(raw, name), name)
+    record = stored.checked(stored.Run, dict(checked_record(raw, name)), name)
     whole = path.name == RECORD and (path.parent / METRICS).is_file()
     return record, RunFolder(path.parent) if whole else None
 

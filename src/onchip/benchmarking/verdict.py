@@ -8,8 +8,8 @@ from typing import Any
 
 from onchip.benchmarking import results
 from onchip.benchmarking.entries import Entry, Source
+from onchip.core.text import duration
 from onchip.reporting.summary import dollars
-from onchip.reporting.text import duration
 
 LEAST_SPREAD = 0.025
 """To each side. Two runs on one machine differ by this much, however steady each one is."""

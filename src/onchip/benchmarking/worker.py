@@ -11,15 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onchip import config
 from onchip.benchmarking import trials
 from onchip.benchmarking.trials import TimeToAccuracy, TrialRequest
+from onchip.config import TrainConfig
 from onchip.core import notes
 from onchip.core.allocator import keep_large_blocks
 from onchip.core.errors import OnchipError
 from onchip.hardware.select import select
 from onchip.hardware.target import Target
-from onchip.training.clock import Clock
+from onchip.training.context import Clock
 
 
 def main() -> None:
@@ -61,9 +61,9 @@ def carry_out(order: TrialRequest, tell: Callable[[str], None]) -> dict[str, Any
         else:
             from onchip.benchmarking.measure import synthetic_job, time_steps
 
-            job, weights = synthetic_job(trial, target)
+            setup, weights = synthetic_job(trial, target)
             limits = {"seconds": order.seconds, "deadline": order.deadline}
-            found = time_steps(job, weights, clock, tell, **limits) | {"data": None}
+            found = time_steps(setup, weights, clock, tell, **limits) | {"data": None}
     return found | {"notes": remarks}
 
 
@@ -75,10 +75,11 @@ def _race(
     tell: Callable[[str], None],
 ) -> dict[str, Any]:
     from onchip.benchmarking.measure import time_to_accuracy
-    from onchip.training.assemble import assemble
+    from onchip.training.prepare import build_setup
 
     trial = order.trial
-    flags = config.flags(
+    config = TrainConfig(
+        data=race.data,
         recipe=trial.recipe,
         epochs=race.epochs,
         batch_size=trial.batch_size,
@@ -86,10 +87,7 @@ def _race(
         seed=order.seed,
     )
     tell("reading the data")
-    inputs = config.Inputs(race.data, None, None, None, False, None)
-    parts = assemble(inputs, flags, target, clock)
-    job, start = parts.job, parts.start
-    weights = (start.params, start.state) if start else job.first_weights()
-    data = {"source": parts.dataset.source, "fingerprint": parts.prepared.fingerprint}
-    found = time_to_accuracy(job, weights, clock, tell, race.accuracy)
-    return found | {"recipe": parts.recipe_name, "data": data}
+    setup = build_setup(config, target, clock)
+    data = {"source": setup.data.source, "fingerprint": setup.data.fingerprint}
+    found = time_to_accuracy(setup, clock, tell, race.accuracy)
+    return found | {"recipe": setup.recipe_name, "data": data}

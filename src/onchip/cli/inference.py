@@ -8,7 +8,7 @@ import typer
 import onchip
 from onchip.cli import common
 from onchip.cli.common import Result, echo, echo_table
-from onchip.reporting.text import percent
+from onchip.core.text import percent
 
 MATRIX_CLASSES = 20
 TABLE_CLASSES = 40

@@ -68,8 +68,8 @@ def _show(result: Result) -> None:
 
 
 def _rows(result: Result) -> Iterator[tuple[str, str]]:
+    from onchip.core.text import duration
     from onchip.reporting.summary import dollars, hourly
-    from onchip.reporting.text import duration
     from onchip.training.memory import gibibytes
 
     hosts = f" on {result['hosts']} hosts" * (result["hosts"] > 1)

@@ -180,7 +180,7 @@ def _show_change(result: Result) -> None:
 
 
 def _show_run(result: Result) -> None:
-    from onchip.reporting.text import duration
+    from onchip.core.text import duration
 
     if result.get("dry_run"):
         send, commands = result["send"], result["commands"]

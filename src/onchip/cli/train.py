@@ -1,6 +1,6 @@
 """`onchip train` and `onchip recipe`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -71,50 +71,12 @@ def train(
     debug: common.DebugOption = False,
 ) -> None:
     """Train a classifier, and print which hardware did the work."""
-    common.run_command(
-        lambda: onchip.train(
-            data,
-            recipe=recipe,
-            model=model,
-            out=out,
-            device=device,
-            val=fraction_or_path(val),
-            epochs=epochs,
-            max_steps=max_steps,
-            batch_size=batch_size,
-            image_size=image_size,
-            lr=lr,
-            seed=seed,
-            precision=precision,
-            devices=devices,
-            classes=classes,
-            resume=resume,
-            strict=strict,
-            group_by=group_by,
-            augment=augment,
-            fine_tune=fine_tune,
-            from_scratch=from_scratch,
-            pixels=pixels,
-            model_classes=model_classes,
-            model_config=model_config,
-            cache=cache,
-            accumulate=accumulate,
-            checkpoint_every=checkpoint_every,
-            price=price,
-            instance=instance,
-            spot=spot,
-            profile=profile,
-            coordinator=coordinator,
-            hosts=hosts,
-            host_index=host_index,
-        ),
-        _show_run,
-        as_json=as_json,
-        debug=debug,
-    )
+    settings = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
+    settings["val"] = fraction_or_path(val)
+    common.run_command(lambda: onchip.train(**settings), _show_run, as_json=as_json, debug=debug)
 
 
-def _show_run(record: Result) -> None:
+def _show_run(record: Any) -> None:
     from onchip.reporting.summary import receipt_rows, result_line
 
     echo_row("Result", result_line(record))

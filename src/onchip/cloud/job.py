@@ -19,7 +19,7 @@ from onchip.cloud.order import RemoteJob, inputs
 from onchip.cloud.session import Session
 from onchip.core.errors import InputError, OnchipError
 from onchip.core.notes import say
-from onchip.reporting.text import duration
+from onchip.core.text import duration
 from onchip.runs.folder import RunFolder
 
 

@@ -21,6 +21,11 @@ def cache_dir() -> Path:
     return Path(os.environ.get(variable) or Path.home() / usual) / "onchip"
 
 
+def cache_root(setting: str | os.PathLike[str] | None) -> Path:
+    """The folder for downloads and unpacked archives. `--cache off` does not affect it."""
+    return cache_dir() if setting is None or setting == "off" else Path(setting).expanduser()
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block ends without an error."""

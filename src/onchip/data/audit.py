@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onchip.core import notes
-from onchip.core.progress import first_few
+from onchip.core.text import first_few
 from onchip.data import duplicates
 from onchip.data.dataset import Dataset, Problem, is_labelled
 from onchip.data.examples import Arrays, Examples

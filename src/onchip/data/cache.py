@@ -24,7 +24,8 @@ import PIL
 
 from onchip.core import notes
 from onchip.core.images import Preprocess
-from onchip.core.progress import format_bytes, progress
+from onchip.core.progress import progress
+from onchip.core.text import format_bytes
 from onchip.data.dataset import Problem
 from onchip.data.examples import Files, text_id
 from onchip.data.scan import fact_type, scan

@@ -11,7 +11,6 @@ from onchip.data.folder import Folder
 from onchip.data.threads import in_parallel
 
 UNLABELLED = -1
-UNREADABLE = -2
 
 content_id = xxhash.xxh3_64_intdigest
 

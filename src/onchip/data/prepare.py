@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -12,9 +13,9 @@ import xxhash
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.files import cache_dir
+from onchip.core.files import cache_root
 from onchip.core.images import MAX_SIDE, Augmentation, ImageClass, Preprocess
-from onchip.core.progress import first_few
+from onchip.core.text import first_few
 from onchip.core.validation import require
 from onchip.data import split
 from onchip.data.dataset import SPLITS, Dataset, Problem, in_order, is_labelled
@@ -37,6 +38,13 @@ class Prepared:
     fingerprint: str
     plain_train: Callable[[], Store]
     """The training images as the model sees them without augmentation. It may decode them."""
+    source: str
+    format: str
+
+    @classmethod
+    def of_stores(cls, classes: tuple[ImageClass, ...], stores: dict[str, Store]) -> "Prepared":
+        """Synthetic data for a benchmark, which needs no decoding or splitting."""
+        return cls(classes, stores, [], "", lambda: stores["train"], "synthetic", "arrays")
 
 
 def prepare(
@@ -52,7 +60,7 @@ def prepare(
     seed: int = 0,
     group_by: str | None = None,
     strict: bool = False,
-    cache: Path | Literal["off"] | None = None,
+    cache: str | os.PathLike[str] | None = None,
     stock: Callable[..., BuiltStore] = build_store,
 ) -> Prepared:
     """Stores for the splits of `dataset`. The splits depend on the data and `seed` alone.
@@ -71,7 +79,7 @@ def prepare(
     total = sum(map(len, splits.values())) + len(dataset.problems)
     skipped = Skipped(total, strict=strict, training=training)
     skipped.add(dataset.problems)
-    root = None if cache == "off" else Path(cache or cache_dir())
+    root = None if cache == "off" else cache_root(cache)
     put = functools.partial(stock, cache=root, skipped=skipped)
     fits = dict.fromkeys(splits, preprocess)
     if training and augment and augment.crop_area:
@@ -98,7 +106,13 @@ def prepare(
         stores["train"] = stores["train"].take(np.flatnonzero(~held))
     stores = {name: stores[name] for name in SPLITS if name in stores}
     return Prepared(
-        dataset.classes, stores, skipped.problems, fingerprint, lambda: plain(stores["train"])
+        dataset.classes,
+        stores,
+        skipped.problems,
+        fingerprint,
+        lambda: plain(stores["train"]),
+        dataset.source,
+        dataset.format,
     )
 
 

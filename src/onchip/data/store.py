@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from onchip.data.examples import UNREADABLE, Examples
+from onchip.data.examples import Arrays, Examples
 
 # Both take rows of the examples. A loader gives pixels and aspects, with aspect 0 for a bad file.
 Loader = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -17,9 +17,11 @@ class Rows(NamedTuple):
     pixels: np.ndarray
     """uint8 [n, height, width, channels]."""
     labels: np.ndarray
-    """int32 [n]: -1 is unlabelled, -2 a streamed file that turned out to be unreadable."""
+    """int32 [n]: -1 is unlabelled."""
     aspects: np.ndarray
     """float32 [n]: each original's width over its height."""
+    valid: np.ndarray
+    """bool [n]: False for a streamed file that turned out to be unreadable."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,6 +51,19 @@ class Store:
     def read(self, rows: np.ndarray) -> Rows:
         """Safe to call from several threads. Rows may repeat."""
         pixels, aspects = self.load(self.rows[rows])
-        good = aspects > 0
-        labels = np.where(good, self.labels[rows], np.int32(UNREADABLE))
-        return Rows(pixels, labels, np.where(good, aspects, np.float32(1)))
+        valid = aspects > 0
+        return Rows(pixels, self.labels[rows], np.where(valid, aspects, np.float32(1)), valid)
+
+
+def memory_store(pixels: np.ndarray, labels: np.ndarray) -> Store:
+    """A store over arrays that already have the model's input shape."""
+    examples = Arrays("arrays", pixels, labels)
+    return Store(
+        kind="memory",
+        shape=pixels.shape[1:],
+        examples=examples,
+        rows=np.arange(len(labels)),
+        labels=labels,
+        load=lambda rows: (pixels[rows], np.ones(len(rows), np.float32)),
+        identify=lambda rows: examples.ids[rows],
+    )

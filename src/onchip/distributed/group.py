@@ -28,11 +28,11 @@ class ProcessGroup:
         self._store: Any = None
         self._prefix = ""
         self._meetings = itertools.count()
-        self.parting = False
+        self.ending_together = False
         """Set once every host knows that the job ends, so that none need be told."""
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.index == 0
 
     def join(self, hosts: ClusterSpec | None) -> None:
@@ -61,7 +61,7 @@ class ProcessGroup:
         meeting = next(self._meetings)
         here = f"{self._prefix}/meetings/{meeting}"
         self._store.key_value_set(f"{here}/{self.index:06d}", json.dumps(value))
-        if not self.leads:
+        if not self.is_main:
             return list(json.loads(self._get(f"{here}/all")))
         values = [json.loads(self._get(f"{here}/{host:06d}")) for host in range(self.count)]
         self._store.key_value_set(f"{here}/all", json.dumps(values))
@@ -75,17 +75,17 @@ class ProcessGroup:
 
         size = self.gather(len(content))[0]
         words = np.frombuffer(content.ljust(size + -size % 4, b"\0"), np.uint32)
-        return np.asarray(broadcast_one_to_all(words, self.leads), np.uint32).tobytes()[:size]
+        return np.asarray(broadcast_one_to_all(words, self.is_main), np.uint32).tobytes()[:size]
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def sharing_failures(self) -> Iterator[None]:
         """If the block fails on one host, the others end too, and say why."""
         try:
             yield
         except BaseException as failure:
             if self.count == 1:
                 raise
-            if not self.parting:
+            if not self.ending_together:
                 self._fail(failure)
             self._part()
             raise
@@ -104,7 +104,7 @@ class ProcessGroup:
         told.exit_status = own.exit_status
         _lookouts[0].announce(told)
         # At exit JAX would wait for the others, and abort when they do not come.
-        atexit.register(exit_now, own.exit_status, 3 * heartbeat.BEAT_S * self.leads)
+        atexit.register(exit_now, own.exit_status, 3 * heartbeat.BEAT_S * self.is_main)
         if told is own:
             raise own from failure
         raise failure

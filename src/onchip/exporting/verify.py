@@ -7,10 +7,9 @@ import numpy as np
 
 from onchip.core.errors import OnchipError
 from onchip.data.augment import to_input
-from onchip.models.network import Network
+from onchip.models.network import Network, to_logits
 from onchip.runs.model import Model
-from onchip.training.losses import to_logits
-from onchip.training.scores import log_softmax
+from onchip.tasks.single_label import log_softmax
 
 IMAGES = 6
 TOLERANCE = 1e-3

@@ -2,33 +2,31 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from onchip.config import Inputs
 from onchip.core.errors import InputError
+from onchip.core.files import cache_root
 from onchip.core.notes import note, warn
-from onchip.core.progress import first_few
-from onchip.data.augment import to_input
+from onchip.core.progress import progress
+from onchip.core.text import first_few
 from onchip.data.dataset import SPLITS, Dataset, Problem, is_labelled
-from onchip.data.examples import UNREADABLE
 from onchip.data.prepare import prepare
 from onchip.data.sources import open_data
 from onchip.data.store import Store
 from onchip.hardware.chips import describe
 from onchip.hardware.target import Target
-from onchip.inference.evaluate import Batch, Evaluator
+from onchip.inference.evaluate import Evaluator
 from onchip.models.keras.assume import KerasHints
 from onchip.models.loading import LoadedModel, load_model, network_builder
 from onchip.ops.context import Compute
-from onchip.reporting.progress import progress
 from onchip.runs.model import Model
-from onchip.training import scores
-from onchip.training.callbacks import Extracted
-from onchip.training.scores import log_softmax
+from onchip.tasks import EvalResult, Outputs, task_of
+from onchip.tasks.single_label import log_softmax
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +35,7 @@ class Inference:
     dataset: Dataset
     split: str
     store: Store
-    answers: scores.EvalResult
+    answers: EvalResult
     """Its labels count in the model's classes; the store's count in the data's."""
     unknown: list[str]
     """Classes of these images that the model does not have."""
@@ -48,7 +46,17 @@ class Inference:
 
     @property
     def readable(self) -> np.ndarray:
-        return np.flatnonzero(self.answers.labels != UNREADABLE)
+        return np.flatnonzero(self.answers.valid)
+
+    def predictions(self) -> list[dict[str, Any]]:
+        """An entry for each readable image, as `predict` returns them."""
+        task, entries = task_of(self.model.card), []
+        for row in self.readable:
+            entry = {"path": self.store.path(row), **task.prediction(self.answers, row)}
+            if entry["truth"] is None and (label := self.store.labels[row]) >= 0:
+                entry["truth"] = self.dataset.classes[label].name  # A class that the model lacks.
+            entries.append(entry)
+        return entries
 
     def common(self) -> dict[str, Any]:
         return {
@@ -62,9 +70,13 @@ class Inference:
 
 def infer(
     run: Any,
-    inputs: Inputs,
+    images: Any,
     target: Target,
     *,
+    module: Any,
+    classes: Any,
+    strict: bool,
+    cache: str | os.PathLike[str] | None,
     split: str | None,
     scoring: bool,
     limit: int | None = None,
@@ -72,11 +84,9 @@ def infer(
     keep_logits: bool = False,
 ) -> Inference:
     # A fault in RUN is found before the data is fetched, unless the model needs the data's classes.
-    data = functools.cache(
-        lambda: open_data(inputs.data, classes=inputs.classes, cache=inputs.cache_folder)
-    )
+    data = functools.cache(lambda: open_data(images, classes=classes, cache=cache_root(cache)))
     hints = dataclasses.replace(
-        hints, data=data, data_classes=inputs.classes, purpose="score" if scoring else "run"
+        hints, data=data, data_classes=classes, purpose="score" if scoring else "run"
     )
     saved = load_model(run, hints)
     card = saved.model.card
@@ -92,8 +102,8 @@ def infer(
         card.preprocess,
         training=False,
         only=[found],
-        strict=inputs.strict,
-        cache=inputs.cache,
+        strict=strict,
+        cache=cache,
     )
     if found not in prepared.stores:
         raise _nothing_readable(prepared.skipped)
@@ -102,8 +112,8 @@ def infer(
     positions = dataset.match(card.classes)
     unknown = _unknown_classes(dataset, store, positions, saved.model, scoring)
     logits: list[np.ndarray] | None = [] if keep_logits else None
-    answers, device = evaluate_model(saved.model, inputs.model, store, positions, target, logits)
-    if (answers.labels == UNREADABLE).all():
+    answers, device = evaluate_model(saved.model, module, store, positions, target, logits)
+    if not answers.valid.any():
         raise _nothing_readable(prepared.skipped)
     trained_on = int(np.isin(store.ids(), saved.run.splits()["train"]).sum()) if saved.run else 0
     if trained_on and scoring:
@@ -193,32 +203,31 @@ def evaluate_model(
     positions: np.ndarray,
     target: Target,
     logits: list[np.ndarray] | None = None,
-) -> tuple[scores.EvalResult, dict[str, Any]]:
+) -> tuple[EvalResult, dict[str, Any]]:
     """The answers, and the devices that held them. Each batch's outputs are added to `logits`."""
     card = model.card
     network = network_builder(card, module)(Compute.on(target))
     network.check_fit(model.params, model.state)
-    evaluator = Evaluator(network, lambda pixels: to_input(pixels, card.preprocess), target, store)
+    evaluator = Evaluator(network, card.preprocess, target, store)
     weights = jax.device_put((model.params, model.state), target.replicated)
-    # The two negative labels index the last two entries, which keep them as they are.
-    table = np.concatenate([positions, [-2, -1]])
+    to_model_label = np.append(positions, -1)  # The label -1, of an image without one, stays.
 
-    def batches() -> Iterator[Batch]:
-        with progress() as listen:
-            for batch in evaluator.batches(weights, store):
-                listen(Extracted(done=int(batch.rows[-1]) + 1, total=len(store)))
+    def batches() -> Iterator[Outputs]:
+        with progress("Running the model", len(store)) as advance:
+            for batch in evaluator.run(weights, store):
+                advance(len(batch.rows))
                 if logits is not None:
-                    logits.append(batch.outputs)
-                yield dataclasses.replace(batch, labels=table[batch.labels])
+                    logits.append(batch.values)
+                yield dataclasses.replace(batch, labels=to_model_label[batch.labels])
 
-    answers = scores.answers(batches(), card.temperature)
+    answers = task_of(card).evaluate(batches())
     if not np.isfinite(answers.confidence).all():
         raise InputError("The model's outputs are not finite.", "Try --precision float32.")
-    first = min(evaluator.placed, key=lambda device: device.id)
+    first = min(evaluator.devices_used, key=lambda device: device.id)
     return answers, {
         "platform": first.platform,
         "name": describe(first),
-        "count": len(evaluator.placed),
+        "count": len(evaluator.devices_used),
         "precision": target.precision,
     }
 
@@ -238,7 +247,7 @@ def compare_devices(found: Inference, module: Any, other: Target) -> dict[str, A
     differing = rows[ours.predicted[rows] != theirs.predicted[rows]]
     return {
         "device": device,
-        "accuracy": theirs.accuracy,
+        "accuracy": theirs.metrics["accuracy"],
         "count": len(rows),
         "same": len(rows) - len(differing),
         "largest_difference": float(np.abs(here - there).max()),

@@ -83,6 +83,19 @@ def load_model(name: Any, hints: KerasHints | None = None) -> LoadedModel:
     return saved
 
 
+def write_back(given: Any, trained: Model, init_model: LoadedModel | None) -> None:
+    """Leave the Flax module or Keras model that `train` was given holding the trained weights."""
+    if trained.card.architecture == FLAX:
+        from onchip.models import custom
+
+        custom.write_back(given, trained.params, trained.state)
+    elif init_model and is_keras_model(given):
+        from onchip.models.keras import source
+
+        # With its outputs in their own order.
+        source.write_back(given, with_classes(trained, init_model.model.card.classes))
+
+
 def refuse_hints(hints: KerasHints, what: str) -> None:
     if hints.given:
         raise InputError(

@@ -1,11 +1,13 @@
 """All that the training loop knows of a model, and the way from a Flax module to it."""
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -13,6 +15,9 @@ from flax import nnx
 from onchip.core.errors import InputError
 from onchip.ops.context import Compute, ForwardContext
 from onchip.runs.model import Head, Weights
+
+TRAINING_PASSES = 3
+"""A training step costs the forward pass, and as much again for each of the two gradients."""
 
 Extras = dict[str, jax.Array]
 Apply = Callable[
@@ -86,6 +91,41 @@ def from_module(module: Any, head: Head, compute: Compute) -> Network:
         head=head,
         classifier=getattr(module, "classifier_name", None),
     )
+
+
+def to_logits(outputs: jax.Array, head: Head) -> jax.Array:
+    """A network's outputs as one float32 logit for each class, whatever its head."""
+    outputs = outputs.astype(jnp.float32)
+    if head == "softmax":
+        return jnp.log(jnp.maximum(outputs, 1e-30))
+    if head == "sigmoid":
+        return jnp.concatenate([jnp.zeros_like(outputs), outputs], axis=-1)
+    return outputs
+
+
+def forward_flops(network: Network, example_shape: tuple[int, ...]) -> int:
+    """The arithmetic for one example. `network` must be built with `Compute(plain=True)`."""
+    example = jax.ShapeDtypeStruct((1, *example_shape), jnp.float32)
+    forward = jax.make_jaxpr(lambda p, s, x: network.apply(p, s, x, jax.random.key(0), True)[0])
+    return _count_flops(forward(*network.shapes, example).jaxpr)
+
+
+def _count_flops(jaxpr: Any) -> int:
+    total = 0
+    for equation in jaxpr.eqns:
+        shapes = [variable.aval.shape for variable in equation.invars]
+        if equation.primitive.name == "dot_general":
+            (contracted, _), _ = equation.params["dimension_numbers"]
+            depth = math.prod(shapes[0][axis] for axis in contracted)
+        elif equation.primitive.name == "conv_general_dilated":
+            filters = shapes[1][equation.params["dimension_numbers"].rhs_spec[0]]
+            depth = math.prod(shapes[1]) // filters
+        else:
+            inner = sum(map(_count_flops, jax.extend.core.jaxprs_in_params(equation.params)))
+            total += inner * (equation.params["length"] if equation.primitive.name == "scan" else 1)
+            continue
+        total += 2 * depth * equation.outvars[0].aval.size
+    return total
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -10,8 +10,9 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from onchip.config import Inputs
+from onchip.config import TrainConfig
 from onchip.core.errors import InputError
+from onchip.core.files import cache_root
 from onchip.core.images import ImageClass, Preprocess
 from onchip.data.dataset import Dataset
 from onchip.data.examples import Arrays, Examples
@@ -23,10 +24,9 @@ from onchip.data.store import Store
 from onchip.hardware.target import Target
 from onchip.models.pretrained import is_pretrained
 from onchip.recipes import load, resolve
-from onchip.recipes.resolve import Flags
 from onchip.storage.bucket import is_address
-from onchip.training.assemble import Assembly, assemble
-from onchip.training.clock import Clock
+from onchip.training.prepare import build_setup
+from onchip.training.setup import TrainSetup
 
 # The built-in data sets that would have to be downloaded: shape, classes, train and test counts.
 BUILT_IN = {
@@ -82,15 +82,14 @@ def _refuse(rows: np.ndarray) -> NoReturn:
     raise AssertionError("an outline has no pixels")
 
 
-def dry_run(inputs: Inputs, flags: Flags, target: Target, accumulate: int = 1) -> Assembly:
-    dataset = _known(inputs.data)
+def dry_run(config: TrainConfig, target: Target) -> TrainSetup:
+    dataset = _known(config.data)
     if not isinstance(dataset, Dataset):
-        dataset = open_data(dataset, cache=inputs.cache_folder)
-    inputs = dataclasses.replace(inputs, data=dataset, val=_known(inputs.val))
-    recipe = flags.recipe or resolve.choose(dataset, flags, target.platform)[0]
-    dry = functools.partial(prepare, stock=empty_store)
-    with _cached_only(flags.model or load.load(recipe).model.pretrained):
-        return assemble(inputs, flags, target, Clock(0), accumulate=accumulate, prepare=dry)
+        dataset = open_data(dataset, cache=cache_root(config.cache))
+    config = dataclasses.replace(config, data=dataset, val=_known(config.val))
+    recipe = config.recipe or resolve.choose(dataset, config, target.platform)[0]
+    with _cached_only(config.model_name or load.load(recipe).model.pretrained):
+        return build_setup(config, target, prepare=functools.partial(prepare, stock=empty_store))
 
 
 def _known(data: Any) -> Any:

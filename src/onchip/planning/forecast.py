@@ -1,4 +1,4 @@
-"""What a job would need of its target, in memory and at the least in time, without running it."""
+"""What a setup would need of its target, in memory and at the least in time, without running it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -8,12 +8,11 @@ import numpy as np
 
 from onchip.core import notes
 from onchip.hardware import chips
+from onchip.models.network import TRAINING_PASSES
 from onchip.training import features, memory
-from onchip.training.flops import TRAINING_PASSES
-from onchip.training.job import Stage, TrainSetup
-from onchip.training.loader import ExampleSource
 from onchip.training.memory import BatchSizeFinder, MemoryEstimate
 from onchip.training.schedule import PhaseSchedule
+from onchip.training.setup import PhaseSetup, TrainSetup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,46 +24,48 @@ class Forecast:
 
 
 def forecast(sizer: BatchSizeFinder) -> Forecast:
-    job = sizer.job
+    setup = sizer.setup
     needs, flops = [], 0.0
-    on_pixels = [course for course in job.courses if course.phase.inputs == "pixels"]
+    on_pixels = [schedule for schedule in setup.schedules if schedule.phase.inputs == "pixels"]
     if on_pixels:
-        needs.append(sizer.measure(sizer.batch_size, job.accumulate))
-        flops += sum(_flops(job, course, needs[0]) for course in on_pixels)
-    for course in job.courses:
-        if course.phase.inputs == "features":
-            needs += _on_features(job, course)
-            flops += job.forward_flops * sum(map(len, job.stores.values()))
-    chip = chips.chip_for(job.target.devices[0].device_kind)
-    peak = chip and chip.peak_flops[job.target.precision] * len(job.target.devices)
+        needs.append(sizer.measure(sizer.batch_size, setup.config.accumulate))
+        flops += sum(_flops(setup, schedule, needs[0]) for schedule in on_pixels)
+    for schedule in setup.schedules:
+        if schedule.phase.inputs == "features":
+            needs += _on_features(setup, schedule)
+            flops += setup.forward_flops * sum(map(len, setup.stores.values()))
+    chip = chips.chip_for(setup.target.devices[0].device_kind)
+    peak = chip and chip.peak_flops[setup.target.precision] * len(setup.target.devices)
     return Forecast(memory.largest_estimate(needs), flops / peak if peak else None)
 
 
-def _flops(job: TrainSetup, course: PhaseSchedule, need: MemoryEstimate) -> float:
+def _flops(setup: TrainSetup, schedule: PhaseSchedule, need: MemoryEstimate) -> float:
     """The textbook count includes gradients that nobody needs, and the compiler's other work."""
-    a_step: float = job.forward_flops * TRAINING_PASSES * course.phase.batch_size
+    a_step: float = setup.forward_flops * TRAINING_PASSES * schedule.phase.batch_size
     if need.flops:
-        a_step = min(a_step, need.flops * job.accumulate * len(job.target.devices))
-    return a_step * (course.last - course.first)
+        a_step = min(a_step, need.flops * setup.config.accumulate * len(setup.target.devices))
+    return a_step * (schedule.last - schedule.first)
 
 
-def _on_features(job: TrainSetup, course: PhaseSchedule) -> Iterator[MemoryEstimate]:
+def _on_features(setup: TrainSetup, schedule: PhaseSchedule) -> Iterator[MemoryEstimate]:
     notes.say("Compiling the network that computes features, and the step that fits them.")
-    stage = stage_of(job, course)
-    yield memory.estimate_program(features.extractor_for(job).compile)
-    yield memory.estimate_phase(stage)
+    phase_setup = stage_of(setup, schedule)
+    yield memory.estimate_program(features.extractor_for(setup).compile)
+    yield memory.estimate_phase(phase_setup)
 
 
-def stage_of(job: TrainSetup, course: PhaseSchedule) -> Stage:
-    """The stage that `train` would make, with blank features where it computes them."""
-    if course.phase.inputs == "pixels":
-        return job.on_pixels(course)
-    classifier = features.classifier_of(job.network).classifier
-    kernel: jax.ShapeDtypeStruct = job.network.shapes[0][f"{classifier}.kernel"]
-    blank: dict[str, ExampleSource] = {
+def stage_of(setup: TrainSetup, schedule: PhaseSchedule) -> PhaseSetup:
+    """The phase_setup that `train` would make, with blank features where it computes them."""
+    if schedule.phase.inputs == "pixels":
+        return setup.on_pixels(schedule)
+    classifier = features.classifier_of(setup.network).classifier
+    kernel: jax.ShapeDtypeStruct = setup.network.shapes[0][f"{classifier}.kernel"]
+    blank = {
         split: features.Features(
-            np.broadcast_to(np.float32(0), (len(store), kernel.shape[0])), store.labels
+            np.broadcast_to(np.float32(0), (len(store), kernel.shape[0])),
+            store.labels,
+            np.ones(len(store), bool),
         )
-        for split, store in job.stores.items()
+        for split, store in setup.stores.items()
     }
-    return features.on_features(job, course, blank)
+    return features.on_features(setup, schedule, blank)

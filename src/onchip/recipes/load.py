@@ -2,14 +2,16 @@
 
 import datetime
 import io
+import numbers
 import os
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from onchip.core.errors import InputError, suggest
-from onchip.core.validation import convert, from_dict
+from onchip.core.validation import convert, from_dict, require
 from onchip.recipes.recipe import Recipe
 
 FOLDER = Path(__file__).parent
@@ -31,11 +33,26 @@ def names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.toml"))
 
 
-def load(recipe: str) -> Recipe:
-    return from_dict(Recipe, table(recipe), f"Recipe {recipe}")
+def load(recipe: str | Mapping[str, Any]) -> Recipe:
+    """The recipe that a built-in name, a TOML file or a dict gives."""
+    return from_dict(Recipe, table(recipe), _title(recipe))
 
 
-def table(recipe: str) -> dict[str, Any]:
+def table(recipe: str | Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's values as they were written, checked to be storable as JSON."""
+    is_known = isinstance(recipe, str | Mapping)
+    require(is_known, "recipe", recipe, "a recipe's name, the path of a TOML file, or a dict")
+    values = _parse(recipe) if isinstance(recipe, str) else dict(recipe)
+    if isinstance(values.get("phase"), Mapping):
+        values["phase"] = [values["phase"]]  # One phase, under [phase] in place of [[phase]].
+    return {key: _storable(value, f"{_title(recipe)}: {key}", 1) for key, value in values.items()}
+
+
+def _title(recipe: str | Mapping[str, Any]) -> str:
+    return f"Recipe {recipe}" if isinstance(recipe, str) else "The recipe"
+
+
+def _parse(recipe: str) -> dict[str, Any]:
     text = read(recipe)
     try:
         values = tomllib.loads(text)
@@ -43,10 +60,6 @@ def table(recipe: str) -> dict[str, Any]:
         raise InputError(f"{recipe} is not valid TOML: {error}.", _toml_fix(text, error)) from None
     if not values:
         raise InputError(f"{recipe} is empty.", "Start from a recipe that `onchip recipe` prints.")
-    if isinstance(values.get("phase"), dict):
-        values["phase"] = [values["phase"]]  # One phase, under [phase] in place of [[phase]].
-    for key, value in values.items():
-        _check_storable(value, f"Recipe {recipe}: {key}", 1)
     return values
 
 
@@ -57,20 +70,23 @@ def _toml_fix(text: str, error: Exception) -> str:
     return f"Correct that line: {line[:200]}\n{next(hints, '')}".strip() if line else "Correct it."
 
 
-def _check_storable(value: Any, where: str, depth: int) -> None:
-    """TOML has values that run.json has not, and a model's options are stored as they come."""
+def _storable(value: Any, where: str, depth: int) -> Any:
+    """A copy of `value` in JSON's types. A model's options go into run.json as they come."""
     if depth > MAX_DEPTH:
         raise InputError(f"{where} is nested more than {MAX_DEPTH} deep.", "Flatten it.")
-    if isinstance(value, dict):
-        for key, item in value.items():
-            _check_storable(item, f"{where}.{key}", depth + 1)
-    elif isinstance(value, list):
-        for position, item in enumerate(value, start=1):
-            _check_storable(item, f"{where} entry {position}", depth + 1)
-    elif isinstance(value, datetime.date | datetime.time):
+    if isinstance(value, Mapping):
+        return {str(k): _storable(item, f"{where}.{k}", depth + 1) for k, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = enumerate(value, start=1)
+        return [_storable(item, f"{where} entry {number}", depth + 1) for number, item in items]
+    if isinstance(value, datetime.date | datetime.time):
         raise InputError(f"{where} cannot be a date or a time.", "Put it in quotes.")
-    elif not isinstance(value, str | bool):
-        convert(float, value, where)  # Refuses nan, inf and huge numbers.
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, numbers.Real):  # NumPy's numbers too.
+        value = int(value) if isinstance(value, numbers.Integral) else float(value)
+    convert(float, value, where)  # Refuses nan, inf, huge numbers and any other type.
+    return value
 
 
 def read(recipe: str) -> str:

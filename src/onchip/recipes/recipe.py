@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from onchip.core.errors import InputError
 from onchip.core.images import Augmentation
-from onchip.core.validation import require
+from onchip.core.validation import require, stored_as
 from onchip.runs.model import Head
 
 MAX_BATCH = 65_536
@@ -28,7 +28,7 @@ class Optimizer:
     epsilon: float = 1e-7
     weight_decay: float = 0.0
     clip_norm: float | None = None
-    shares: dict[str, float] = dataclasses.field(default_factory=dict)
+    lr_multipliers: dict[str, float] = stored_as("shares", default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("momentum", "decay", "beta1", "beta2"):
@@ -36,28 +36,28 @@ class Optimizer:
         for name in ("initial_scale", "weight_decay"):
             require(getattr(self, name) >= 0, name, getattr(self, name), "at least 0")
         require(self.epsilon > 0, "epsilon", self.epsilon, "above 0")
-        for pattern, share in self.shares.items():
-            require(share >= 0, f"the share of {pattern!r}", share, "at least 0")
+        for pattern, factor in self.lr_multipliers.items():
+            require(factor >= 0, f"the multiplier of {pattern!r}", factor, "at least 0")
         if self.clip_norm is not None:
             require(self.clip_norm > 0, "clip_norm", self.clip_norm, "above 0")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule:
-    rate: float
+    lr: float = stored_as("rate")
     shape: Literal["constant", "staircase", "linear", "cosine"] = "constant"
     warmup: float = 0.0
     factor: float = 0.1
     every_epochs: float = 1.0
-    for_batch: int | None = None
+    base_batch_size: int | None = stored_as("for_batch", default=None)
 
     def __post_init__(self) -> None:
-        require(0 < self.rate < 1e38, "the learning rate", self.rate, "a number above 0")
+        require(0 < self.lr < 1e38, "the learning rate", self.lr, "a number above 0")
         _require_fraction("warmup", self.warmup)
         require(0 < self.factor <= 1, "factor", self.factor, "above 0 and at most 1")
         require(self.every_epochs > 0, "every_epochs", self.every_epochs, "above 0")
-        if self.for_batch is not None:
-            require(self.for_batch > 0, "for_batch", self.for_batch, "above 0")
+        if self.base_batch_size is not None:
+            require(self.base_batch_size > 0, "base_batch_size", self.base_batch_size, "above 0")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ class Phase:
     shuffle: bool = True
     evaluate_every: int | None = None
     log_every: int | None = None
-    average: float = 0.0
+    ema_decay: float = stored_as("average", default=0.0)
     optimizer: Optimizer
     schedule: Schedule
     loss: Loss = dataclasses.field(default_factory=Loss)
@@ -99,7 +99,7 @@ class Phase:
                 require(0 < value <= MAX_STEPS, name, value, f"above 0, up to {MAX_STEPS:,}")
         size = self.batch_size
         require(1 <= size <= MAX_BATCH, "the batch size", size, f"from 1 to {MAX_BATCH:,}")
-        _require_fraction("average", self.average)
+        _require_fraction("ema_decay", self.ema_decay)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

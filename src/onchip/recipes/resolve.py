@@ -1,13 +1,16 @@
-"""From a recipe and the user's flags to the settings of one run. No choice here uses a clock."""
+"""Chooses a recipe, and applies the user's settings to it."""
 
 import dataclasses
 from dataclasses import replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from onchip.core.errors import InputError
 from onchip.core.images import ImageClass, Preprocess
 from onchip.core.notes import note
 from onchip.recipes.recipe import Input, Phase, Recipe
+
+if TYPE_CHECKING:
+    from onchip.config import TrainConfig
 
 SMALL_SIDE = 64
 PHOTO_SIDE = 224
@@ -21,28 +24,6 @@ CIFAR10_CLASSES = set("airplane automobile bird cat deer dog frog horse ship tru
 ImageShape = tuple[int, int, int]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags:
-    """The arguments of `train` that decide what is learnt. None means not given."""
-
-    recipe: str | None = None
-    model: str | None = None
-    pixels: str | None = None
-    model_classes: str | None = None
-    model_config: str | None = None
-    from_scratch: bool | None = None
-    fine_tune: bool | None = None
-    augment: str | None = None
-    val: float | str | None = None
-    group_by: str | None = None
-    epochs: float | None = None
-    max_steps: int | None = None
-    batch_size: int | None = None
-    image_size: int | None = None
-    lr: float | None = None
-    seed: int | None = None
-
-
 class Data(Protocol):
     @property
     def builtin(self) -> str | None: ...
@@ -52,7 +33,7 @@ class Data(Protocol):
     def classes(self) -> tuple[ImageClass, ...]: ...
 
 
-def choose(data: Data, flags: Flags, platform: str) -> tuple[str, str]:
+def choose(data: Data, config: "TrainConfig", platform: str) -> tuple[str, str]:
     """A built-in recipe for data that came without one or starting weights, and the reason."""
     image_shape, names = data.image_shape, {label.name for label in data.classes}
     if image_shape == (32, 32, 3) and names == CIFAR10_CLASSES:
@@ -63,26 +44,27 @@ def choose(data: Data, flags: Flags, platform: str) -> tuple[str, str]:
         return OWN_RECIPES[data.builtin]
     if image_shape and max(image_shape[:2]) <= SMALL_SIDE:
         return "small-fast", f"the images are small ({image_shape[1]}x{image_shape[0]})"
-    if flags.from_scratch or flags.model:
+    if config.from_scratch or config.model_name:
         return "photos-scratch", "these are photos, and the weights start untrained"
     return "finetune", "these are photos, on which pretrained weights do best"
 
 
-def apply_flags(recipe: Recipe, flags: Flags, platform: str) -> Recipe:
+def apply_config(recipe: Recipe, config: "TrainConfig", platform: str) -> Recipe:
     """`recipe` as this run will follow it. Flags about length and rate go to the last phase."""
-    *earlier, last = _phases(recipe, flags, platform)
-    if flags.epochs is not None:
+    *earlier, last = _phases(recipe, config, platform)
+    if config.epochs is not None:
         # Steps on features cost next to nothing, and a few epochs of a small set are too few.
         least = last.min_steps if last.inputs == "features" else None
-        last = replace(last, epochs=flags.epochs, steps=None, min_steps=least)
-    if flags.batch_size is not None:
-        last = replace(last, batch_size=flags.batch_size)
-    if flags.lr is not None:
-        last = replace(last, schedule=replace(last.schedule, rate=flags.lr, for_batch=None))
+        last = replace(last, epochs=config.epochs, steps=None, min_steps=least)
+    if config.batch_size is not None:
+        last = replace(last, batch_size=config.batch_size)
+    if config.lr is not None:
+        last = replace(last, schedule=replace(last.schedule, lr=config.lr, base_batch_size=None))
     phases = (*earlier, last)
     augment = recipe.augment
-    if flags.augment is not None:
-        augment = augment.with_choice(flags.augment)
+    if config.augment is not None:
+        # A function replaces all of the recipe's augmentation.
+        augment = augment.with_choice("none" if callable(config.augment) else config.augment)
         if all(phase.inputs == "features" for phase in phases):
             note("--augment has no effect while only the classifier is fitted; add --fine-tune.")
     size = recipe.input.size
@@ -90,24 +72,24 @@ def apply_flags(recipe: Recipe, flags: Flags, platform: str) -> Recipe:
         size = recipe.input.cpu_size
     return replace(
         recipe,
-        seed=recipe.seed if flags.seed is None else flags.seed,
+        seed=recipe.seed if config.seed is None else config.seed,
         input=replace(recipe.input, size=size, cpu_size=None),
         augment=augment,
         phase=phases,
     )
 
 
-def _phases(recipe: Recipe, flags: Flags, platform: str) -> list[Phase]:
-    everything = platform != "cpu" if flags.fine_tune is None else flags.fine_tune
+def _phases(recipe: Recipe, config: "TrainConfig", platform: str) -> list[Phase]:
+    everything = platform != "cpu" if config.fine_tune is None else config.fine_tune
     phases = [phase for phase in recipe.phase if phase.on_cpu or everything]
     if not phases:
         raise InputError("Every phase of this recipe has on_cpu = false.", "Add --fine-tune.")
-    if len(phases) < len(recipe.phase) and flags.fine_tune is None:
+    if len(phases) < len(recipe.phase) and config.fine_tune is None:
         note("On a CPU only the classifier is fitted. --fine-tune trains every layer, slowly.")
     return phases
 
 
-def share_evenly(recipe: Recipe, devices: int, accumulate: int) -> Recipe:
+def round_batch_sizes(recipe: Recipe, devices: int, accumulate: int) -> Recipe:
     """Round each batch size to the nearest that divides over the devices and parts."""
     phases, shares = [], devices * accumulate
     over = f"{devices} devices" if accumulate == 1 else f"{accumulate} parts on each device"

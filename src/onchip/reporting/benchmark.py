@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onchip.core.text import duration, percent
 from onchip.reporting.summary import dollars, hardware, hourly
-from onchip.reporting.text import duration, percent
 
 Row = dict[str, Any]
 Table = tuple[list[str], list[list[str]]]

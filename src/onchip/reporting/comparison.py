@@ -7,11 +7,11 @@ from typing import Any
 from markupsafe import Markup
 
 from onchip.core.notes import printable
+from onchip.core.text import duration, percent, to_csv
 from onchip.reporting import html
 from onchip.reporting.benchmark import Columns, Row, Table, figure, ranged, tabulate
 from onchip.reporting.charts import Bar, bars
 from onchip.reporting.summary import dollars
-from onchip.reporting.text import duration, percent, to_csv
 
 TEXT_COLUMNS = 2
 """The first columns hold names, and are set to the left."""

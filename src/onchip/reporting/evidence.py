@@ -8,8 +8,8 @@ from onchip.core import notes
 from onchip.reporting import pictures
 from onchip.reporting.visualizer import Visualizer
 from onchip.runs.model import Model
-from onchip.training.job import TrainSetup
-from onchip.training.scores import EvalResult
+from onchip.tasks import EvalResult
+from onchip.training.setup import TrainSetup
 
 if TYPE_CHECKING:
     from onchip.data.store import Store
@@ -21,29 +21,29 @@ FREE_FLOPS, FLOPS_A_SECOND = 3e10, 1e9
 
 
 def gather(
-    job: TrainSetup, model: Model, answers: EvalResult, lens: Visualizer, seconds: float
+    setup: TrainSetup, model: Model, answers: EvalResult, visualizer: Visualizer, seconds: float
 ) -> dict[str, Any]:
     """`seconds` is how long the run has taken."""
-    stores: dict[str, Any] = dict(job.stores)
-    train, scored, classes = stores["train"], stores[job.result_split], len(job.card.classes)
-    known = np.flatnonzero(answers.labels >= 0)
+    stores: dict[str, Any] = dict(setup.stores)
+    train, scored, classes = stores["train"], stores[setup.result_split], len(setup.card.classes)
+    known = np.flatnonzero(answers.scored)
     pairs = answers.labels[known].astype(np.int64) * classes + answers.predicted[known]
     cells, counts = np.unique(pairs, return_counts=True)
     wrong = known[answers.labels[known] != answers.predicted[known]]
-    affordable = (FREE_FLOPS + FLOPS_A_SECOND * seconds) / max(1, job.forward_flops)
+    affordable = (FREE_FLOPS + FLOPS_A_SECOND * seconds) / max(1, setup.forward_flops)
     shown = next((count for count in MISTAKES if count <= affordable), MISTAKES[-1])
     worst = wrong[np.argsort(-answers.losses[wrong], kind="stable")[:shown]]
     mistakes, pixels = _cards(scored, answers, worst)
     if mistakes:
-        _add_heat(mistakes, lens, model, pixels, answers.predicted[worst])
+        _add_heat(mistakes, visualizer, model, pixels, answers.predicted[worst])
     return {
-        "split": job.result_split,
+        "split": setup.result_split,
         "confusion": np.stack([cells // classes, cells % classes, counts], -1).tolist(),
-        "trained_on": np.bincount(train.labels[train.labels >= 0], minlength=classes).tolist(),
+        "trained_on": np.bincount(train.labels, minlength=classes).tolist(),
         "also_in_train": int(np.isin(scored.ids(), train.ids()).sum()),
         "samples": _cards(scored, answers, _spread(known, answers.labels))[0],
         "mistakes": mistakes,
-        "heat": "gradient" if lens.by_gradient else "activation map",
+        "heat": "gradient" if visualizer.by_gradient else "activation map",
     }
 
 
@@ -73,14 +73,18 @@ def _cards(
 
 def _add_heat(
     cards: list[dict[str, Any]],
-    lens: Visualizer,
+    visualizer: Visualizer,
     model: Model,
     pixels: np.ndarray,
     classes: np.ndarray,
 ) -> None:
-    parts = (slice(start, start + lens.batch) for start in range(0, len(cards), lens.batch))
+    parts = (
+        slice(start, start + visualizer.batch) for start in range(0, len(cards), visualizer.batch)
+    )
     try:
-        sights = [lens.look((model.params, model.state), pixels[p], classes[p]) for p in parts]
+        sights = [
+            visualizer.look((model.params, model.state), pixels[p], classes[p]) for p in parts
+        ]
     except Exception as error:  # A user's own module may have no gradient, or no CPU kernel.
         notes.warn(f"The report has no heat maps: {type(error).__name__}: {error!s:.200}")
         return

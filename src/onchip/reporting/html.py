@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from onchip.reporting.text import duration, percent
+from onchip.core.text import duration, percent
 
 # Control characters, the lone surrogates of undecodable file names, and marks that would reverse
 # the text around them. Not `notes.printable`: Persian and Indic names need their joiners.

@@ -4,7 +4,8 @@ import html
 from pathlib import Path
 from typing import Any
 
-from onchip.runs.folder import Record, RunFolder
+from onchip.runs.folder import RunFolder
+from onchip.runs.record import RunRecord
 
 REPORT = "report.html"
 
@@ -26,5 +27,5 @@ class WithPage(dict[str, Any]):
         return f'<iframe sandbox="" title="onchip report" style="{style}" srcdoc="{page}"></iframe>'
 
 
-def with_report(run: RunFolder, record: Record) -> WithPage:
+def with_report(run: RunFolder, record: RunRecord) -> WithPage:
     return WithPage(run.as_result(record), run.path / REPORT)

@@ -8,19 +8,20 @@ from markupsafe import Markup
 
 from onchip.core import notes
 from onchip.core.errors import InputError
+from onchip.core.text import duration
 from onchip.reporting import charts, summary
 from onchip.reporting.charts import Line, chart
 from onchip.reporting.confusion import Confusion
 from onchip.reporting.html import render
-from onchip.reporting.text import duration
 from onchip.runs import formats
-from onchip.runs.folder import Record, RunFolder
+from onchip.runs.folder import RunFolder
+from onchip.runs.record import PhaseRecord, RunRecord
 
 EVIDENCE, TENSORBOARD = "report.json", "tensorboard"
 UNEVEN_RATIO = 10
 
 
-def report_page(run: RunFolder, record: Record) -> bytes:
+def report_page(run: RunFolder, record: RunRecord) -> bytes:
     evidence = _evidence(run) if record["result"] else None
     return render(
         "report.html",
@@ -64,7 +65,7 @@ def _evidence(run: RunFolder) -> dict[str, Any] | None:
         return None
 
 
-def _curves(rows: Sequence[dict[str, Any]], phases: Sequence[dict[str, Any]]) -> list[Markup]:
+def _curves(rows: Sequence[dict[str, Any]], phases: Sequence[PhaseRecord]) -> list[Markup]:
     splits = dict.fromkeys(["train", *(row["split"] for row in rows)])
 
     def lines(key: str) -> list[Line]:
@@ -89,7 +90,7 @@ def _short(number: float) -> str:
     return f"{number / size:,g}{suffix}"
 
 
-def _time(timing: Mapping[str, float]) -> Markup:
+def _time(timing: Mapping[str, Any]) -> Markup:
     if not (total := timing.get("total_s")):
         return Markup()
     parts = ((key, name, timing.get(key, 0.0)) for key, name in summary.ACTIVITIES.items())
@@ -103,7 +104,7 @@ def _time(timing: Mapping[str, float]) -> Markup:
     )
 
 
-def _problems(record: Record, evidence: dict[str, Any] | None) -> list[str]:
+def _problems(record: RunRecord, evidence: dict[str, Any] | None) -> list[str]:
     """What the run warned of, but for skipped files, and what its counts show."""
     warnings = (note for note in record["notes"] if note.startswith("Warning: "))
     found = [w.removeprefix("Warning: ") for w in warnings if not w.startswith("Warning: Left out")]

@@ -1,13 +1,14 @@
-"""`--profile`: a listener that traces some steps of the last phase for the profile viewer."""
+"""`--profile`: a callback that traces some steps of the last phase for the profile viewer."""
 
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from onchip.core import notes
-from onchip.training.callbacks import Event, PhaseStarted, Trained
-from onchip.training.clock import Clock
+from onchip.training.callbacks import Callback, PhaseInfo, TrainMetrics
+from onchip.training.context import Clock
 from onchip.training.schedule import PhaseSchedule
 
 WARM_UP_STEPS = 5
@@ -15,9 +16,9 @@ WARM_UP_STEPS = 5
 FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 100, 2.0
 
 
-class Profiler:
-    def __init__(self, folder: Path, course: PhaseSchedule, clock: Clock) -> None:
-        self._folder, self._course, self._clock = folder, course, clock
+class Profiler(Callback):
+    def __init__(self, folder: Path, schedule: PhaseSchedule, clock: Clock) -> None:
+        self._folder, self._course, self._clock = folder, schedule, clock
         self._phase_start: int | None = None
         self._began: tuple[int, float] | None = None
         self._step, self._done = 0, False
@@ -26,22 +27,30 @@ class Profiler:
     def running(self) -> bool:
         return self._began is not None
 
-    def listen(self, event: Event) -> None:
-        course = self._course
-        if isinstance(event, PhaseStarted) and event.first_step == course.first:
-            self._phase_start = event.step
-        if self._done or self._phase_start is None or not isinstance(event, PhaseStarted | Trained):
+    def on_phase_start(self, phase: PhaseInfo) -> None:
+        if phase.first_step == self._course.first:
+            self._phase_start = phase.step
+        self._at_step(phase.step)
+
+    def on_log(self, log: TrainMetrics) -> None:
+        self._at_step(log.step)
+
+    def on_end(self, record: dict[str, Any]) -> None:
+        self.close()
+
+    def _at_step(self, step: int) -> None:
+        if self._done or self._phase_start is None:
             return
-        self._step = step = event.step
+        schedule, self._step = self._course, step
         if self._began:
             steps, seconds = step - self._began[0], time.monotonic() - self._began[1]
             enough = steps >= MOST_STEPS or (steps >= FEWEST_STEPS and seconds >= ENOUGH_SECONDS)
-            if enough or step == course.last:
+            if enough or step == schedule.last:
                 self.close()
             return
-        # Events trail the device, so a short phase is traced from its start.
-        last_chance = course.last - step <= MOST_STEPS + course.log_every
-        if step < course.last and (last_chance or step >= self._phase_start + WARM_UP_STEPS):
+        # Metrics arrive after their steps have run, so a short phase is traced from its start.
+        last_chance = schedule.last - step <= MOST_STEPS + schedule.log_every
+        if step < schedule.last and (last_chance or step >= self._phase_start + WARM_UP_STEPS):
             self._start()
 
     def _start(self) -> None:

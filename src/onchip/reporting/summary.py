@@ -1,10 +1,11 @@
 """A run's result and receipt in words."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import cast
 
-from onchip.reporting.text import duration, flops
-from onchip.runs.folder import Record
+from onchip.core.text import duration, flops
+from onchip.runs.record import Cost, HardwareRecord, RunRecord
 
 ACTIVITIES = {
     "startup_s": "start-up",
@@ -19,7 +20,7 @@ ACTIVITIES = {
 }
 
 
-def result_line(record: Record) -> str:
+def result_line(record: RunRecord) -> str:
     result = record["result"]
     if result is None:
         return f"No result yet: the run is {record['status']} at step {record['steps']:,}."
@@ -32,9 +33,9 @@ def result_line(record: Record) -> str:
     )
 
 
-def receipt_rows(record: Record) -> list[tuple[str, str]]:
+def receipt_rows(record: RunRecord) -> list[tuple[str, str]]:
     """(heading, text) pairs; none for a run that stopped before any device had worked."""
-    receipt, timing = record["receipt"], record["timing"]
+    receipt, timing = record["receipt"], cast(Mapping[str, float], record["timing"])
     if receipt is None:
         return []
     parts = (f"{name} {timing[key]:.1f}" for key, name in ACTIVITIES.items())
@@ -43,7 +44,7 @@ def receipt_rows(record: Record) -> list[tuple[str, str]]:
         ("Verdict", f"{receipt['verdict']}. {receipt['reason']}"),
         ("Time", f"{duration(timing['total_s'])}: {', '.join(parts)}"),
     ]
-    if receipt["images_per_s"]:
+    if receipt["images_per_s"] and receipt["flops_per_s"] is not None:
         speed = f"{receipt['images_per_s']:,.0f} images/s, {flops(receipt['flops_per_s'])}"
         share = receipt["share_of_peak"]
         rows.append(("Speed", speed + (f", {share:.1%} of the peak" if share is not None else "")))
@@ -51,20 +52,20 @@ def receipt_rows(record: Record) -> list[tuple[str, str]]:
         rows.append(("Cost", cost_line(cost)))
     rows.append(("Bottleneck", receipt["bottleneck"]))
     if len(receipt["stretches"]) > 1:
-        for number, stretch in enumerate(receipt["stretches"], start=1):
-            steps = f"steps {stretch['first_step']:,} to {stretch['last_step']:,}"
-            spent = duration(sum(stretch["seconds"].values()))
-            text = f"{steps} in {spent} on {hardware(stretch)}; {stretch['verdict']}"
-            if (usd := stretch.get("usd_per_hour")) is not None:
+        for number, attempt in enumerate(receipt["stretches"], start=1):
+            steps = f"steps {attempt['first_step']:,} to {attempt['last_step']:,}"
+            spent = duration(sum(cast(Mapping[str, float], attempt["seconds"]).values()))
+            text = f"{steps} in {spent} on {hardware(attempt)}; {attempt['verdict']}"
+            if (usd := attempt.get("usd_per_hour")) is not None:
                 text += f"; {hourly(usd)}"
-            rows.append((f"Stretch {number}", text))
+            rows.append((f"Attempt {number}", text))
     return rows + [("Note", note) for note in receipt["notes"]]
 
 
-def cost_line(cost: dict[str, Any]) -> str:
+def cost_line(cost: Cost) -> str:
     rate = f"at {hourly(cost['usd_per_hour'])} ({cost['source']})"
     if len(cost["prices"]) > 1:
-        rate = f"with each stretch at its own price, the last {rate}"
+        rate = f"with each attempt at its own price, the last {rate}"
     if cost["usd"] is None:
         rest = f"the rest cost {dollars(cost['priced_usd'])} {rate}"
         return f"unknown: {duration(cost['unpriced_s'])} ran without a price, and {rest}"
@@ -84,11 +85,11 @@ def hourly(usd: float) -> str:
     return f"${whole}.{fraction.rstrip('0'):0<2} an hour"
 
 
-def hardware(stretch: dict[str, Any]) -> str:
-    ids = stretch["device_ids"]
+def hardware(attempt: HardwareRecord) -> str:
+    ids = attempt["device_ids"]
     which = ", ".join(map(str, ids)) if len(ids) <= 8 else f"{ids[0]} to {ids[-1]}"
-    hosts = f" on {stretch['host_count']} hosts" if stretch["host_count"] > 1 else ""
+    hosts = f" on {attempt['host_count']} hosts" if attempt["host_count"] > 1 else ""
     return (
-        f"{stretch['platform'].upper()}, {len(ids)} x {stretch['device_name']}{hosts}, "
-        f"device{'s' * (len(ids) > 1)} {which}, {stretch['precision']}"
+        f"{attempt['platform'].upper()}, {len(ids)} x {attempt['device_name']}{hosts}, "
+        f"device{'s' * (len(ids) > 1)} {which}, {attempt['precision']}"
     )

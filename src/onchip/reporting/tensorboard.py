@@ -1,4 +1,4 @@
-"""A listener that keeps a run's TensorBoard events."""
+"""A callback that writes a run's TensorBoard events."""
 
 import contextlib
 import html
@@ -9,57 +9,67 @@ from typing import Any
 import numpy as np
 
 from onchip.core import notes
+from onchip.data.batches import ExampleSource
 from onchip.reporting import event_file, pictures
 from onchip.reporting.event_file import EventFile, histogram, scalar
 from onchip.reporting.page import TENSORBOARD, flattened
 from onchip.reporting.visualizer import Visualizer
-from onchip.runs.folder import Record, RunFolder
+from onchip.runs.folder import RunFolder
 from onchip.runs.model import Weights
-from onchip.training.callbacks import Evaluated, Event, PhaseStarted, Trained, Weighed
-from onchip.training.clock import Clock
-from onchip.training.job import TrainSetup
-from onchip.training.loader import ExampleSource
+from onchip.runs.record import RunRecord
+from onchip.training.callbacks import Callback, EvalMetrics, PhaseInfo, TrainMetrics
+from onchip.training.context import Clock
+from onchip.training.setup import TrainSetup
 
 MAX_SNAPSHOTS = 20
 INPUTS_SHOWN = 32
 # Histograms before the last may take this many seconds, and this share of the run.
 FREE_SECONDS, SHARE_OF_RUN = 0.5, 0.01
 COMPILE_SECONDS_A_WEIGHT = 0.02
-"""A rough price of the lens's program, which grows with the number of layers."""
+"""A rough price of the visualizer's program, which grows with the number of layers."""
 
 
-class TensorBoardLogger:
+class TensorBoardLogger(Callback):
     def __init__(
-        self, run: RunFolder, record: Record, job: TrainSetup, lens: Visualizer, clock: Clock
+        self,
+        run: RunFolder,
+        record: RunRecord,
+        setup: TrainSetup,
+        visualizer: Visualizer,
+        clock: Clock,
     ) -> None:
         self._folder, self._record = run.path / TENSORBOARD, record
-        self._job, self._lens, self._clock = job, lens, clock
+        self._job, self._lens, self._clock = setup, visualizer, clock
         self._files: dict[str, EventFile] = {}
         self._closing = contextlib.ExitStack()
         self._resumed_at = self._snapshots = 0
         self._on_pixels = self._inputs_due = self._lens_ready = self._lens_failed = False
 
-    def listen(self, event: Event) -> None:
-        if isinstance(event, PhaseStarted):
-            self._on_pixels = event.inputs == "pixels"
-            if not self._files:
-                self._open(event.step)
-        elif isinstance(event, Trained):
-            self._files["train"].write(event.step, *_scalars(event))
-            if self._inputs_due:
-                self._show_inputs()
-        elif isinstance(event, Evaluated):
-            self._files["held out"].write(event.step, *_scalars(event))
-        elif isinstance(event, Weighed) and self._snapshot_due(event.step):
-            with self._clock.doing("reporting"):
-                self._snapshot(event)
+    def on_phase_start(self, phase: PhaseInfo) -> None:
+        self._on_pixels = phase.inputs == "pixels"
+        if not self._files:
+            self._open(phase.step)
 
-    def close(self) -> None:
+    def on_log(self, log: TrainMetrics) -> None:
+        self._files["train"].write(log.step, *_scalars(log))
+        if self._inputs_due:
+            self._show_inputs()
+
+    def on_evaluation(self, scores: EvalMetrics) -> None:
+        self._files["held out"].write(scores.step, *_scalars(scores))
+
+    def write_histograms(self, scores: EvalMetrics) -> None:
+        """Of weights and activations, at most 20 times a run and within a time budget."""
+        if self._snapshot_due(scores.step):
+            with self._clock.doing("reporting"):
+                self._snapshot(scores)
+
+    def on_end(self, record: dict[str, Any]) -> None:
         self._closing.close()
 
     def _open(self, step: int) -> None:
         """A checkpoint has its step's training behind it, and the evaluation still ahead."""
-        held_out = "validation" if self._job.watched_split == "val" else "test"
+        held_out = "validation" if self._job.monitored_split == "val" else "test"
         places = {"train": ("train", step and step + 1), "held out": (held_out, step)}
         for role, (name, first_step) in places.items():
             self._files[role] = EventFile(self._folder / name, first_step)
@@ -80,10 +90,10 @@ class TensorBoardLogger:
             self._files["train"].write(0, shown)
 
     def _position(self, step: int) -> int:
-        return step * MAX_SNAPSHOTS // self._job.courses[-1].last
+        return step * MAX_SNAPSHOTS // self._job.schedules[-1].last
 
     def _snapshot_due(self, step: int) -> bool:
-        if step == self._job.courses[-1].last:
+        if step == self._job.schedules[-1].last:
             return True
         return self._position(step) > self._snapshots and self._seconds_left() > 0
 
@@ -91,12 +101,12 @@ class TensorBoardLogger:
         spent = self._clock.spent()
         return FREE_SECONDS + SHARE_OF_RUN * sum(spent.values()) - spent["reporting"]
 
-    def _snapshot(self, event: Weighed) -> None:
-        job, step = self._job, event.step
-        self._snapshots, last = self._position(step), step == job.courses[-1].last
-        weights = params, _ = event.weights()
+    def _snapshot(self, event: EvalMetrics) -> None:
+        setup, step = self._job, event.step
+        self._snapshots, last = self._position(step), step == setup.schedules[-1].last
+        weights = params, _ = event.variables()
         if step > self._resumed_at:
-            changing = "" if self._on_pixels else f"{job.network.classifier}."
+            changing = "" if self._on_pixels else f"{setup.network.classifier}."
             names = (name for name in params if name.startswith(changing))
             self._files["train"].write(step, *(histogram(f"weights/{n}", params[n]) for n in names))
         price = 0 if self._lens_ready else COMPILE_SECONDS_A_WEIGHT * len(params)
@@ -104,7 +114,7 @@ class TensorBoardLogger:
             self._activations(step, weights)
 
     def _activations(self, step: int, weights: tuple[Weights, Weights]) -> None:
-        pixels = _some(self._job.stores[self._job.watched_split], self._lens.batch)
+        pixels = _some(self._job.stores[self._job.monitored_split], self._lens.batch)
         try:
             seen = self._lens.look(weights, pixels, np.zeros(len(pixels), int)).activations
         except Exception as error:  # A user's own module may have no kernel for the CPU.
@@ -120,17 +130,19 @@ def _some(source: ExampleSource, count: int) -> np.ndarray:
     return source.read(np.linspace(0, len(source) - 1, min(count, len(source)), dtype=int))[0]
 
 
-def _scalars(event: Trained | Evaluated) -> Iterator[event_file.Value]:
+def _scalars(event: TrainMetrics | EvalMetrics) -> Iterator[event_file.Value]:
     yield scalar("loss", event.loss)
-    yield scalar("accuracy", event.accuracy)
+    for name, value in event.metrics.items():
+        yield scalar(name, value)
     if event.images_per_s:
         yield scalar("images_per_s", event.images_per_s)
-    if isinstance(event, Trained):
-        yield scalar("learning_rate", event.rate)
+    if isinstance(event, TrainMetrics):
+        yield scalar("learning_rate", event.lr)
 
 
-def _settings(record: Record) -> tuple[event_file.Value, ...]:
-    settings, phase = record["settings"], record["settings"]["phase"][-1]
+def _settings(record: RunRecord) -> tuple[event_file.Value, ...]:
+    settings: Any = record["settings"]
+    phase = settings["phase"][-1]
     chief: dict[str, Any] = {
         "recipe": record["recipe"],
         "data": record["data"]["source"],

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onchip.models.network import Network
+from onchip.data.augment import to_input
+from onchip.models.network import Network, to_logits
 from onchip.ops.context import Compute
 from onchip.runs.model import Weights
-from onchip.training.job import TrainSetup
-from onchip.training.losses import to_logits
+from onchip.training.setup import TrainSetup
 
 BATCH, HEAVY_BATCH, HEAVY_FLOPS = 12, 2, 1e9
 """Images a pass, for networks below and above so many operations an image."""
@@ -34,9 +34,9 @@ class Activations:
 
 
 class Visualizer:
-    def __init__(self, job: TrainSetup) -> None:
-        self._job = job
-        self.by_gradient = not job.card.architecture.startswith(POOLED)
+    def __init__(self, setup: TrainSetup) -> None:
+        self._job = setup
+        self.by_gradient = not setup.card.architecture.startswith(POOLED)
 
     @property
     def batch(self) -> int:
@@ -74,7 +74,7 @@ class Visualizer:
 
 def _look(
     network: Network,
-    job: TrainSetup,
+    setup: TrainSetup,
     by_gradient: bool,
     weights: tuple[Weights, Weights],
     pixels: jax.Array,
@@ -86,7 +86,7 @@ def _look(
         seen = {name: extras[name] for name in ("feature_map", "features") if name in extras}
         return (logits * direction).sum(), seen | {"logits": logits}
 
-    inputs = job.to_input(pixels)
+    inputs = to_input(pixels, setup.card.preprocess)
     if by_gradient:
         gradient, seen = jax.grad(forward, has_aux=True)(inputs)
         return seen, gradient

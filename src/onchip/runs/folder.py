@@ -11,7 +11,7 @@ from onchip.core.errors import InputError
 from onchip.core.notes import warn
 from onchip.runs import formats, mirror, model
 from onchip.runs.model import Model
-from onchip.runs.record import checked_record, checked_row
+from onchip.runs.record import RunRecord, checked_record, checked_row
 from onchip.storage.bucket import is_address
 from onchip.storage.remote import local_copy
 
@@ -35,8 +35,6 @@ ENTRIES = (
 """All that a run puts in its folder. Anything else there is the user's."""
 CHECKPOINT_NAME = re.compile(r"step-[0-9]{10}\.safetensors")
 _OF_TRAINING = {CHECKPOINTS, mirror.LEASE_FOLDER}
-
-Record = dict[str, Any]
 
 
 def local_run(name: str | os.PathLike[str]) -> Path:
@@ -69,12 +67,12 @@ class RunFolder:
     def holds_run(self) -> bool:
         return os.path.isfile(self.path / RECORD)  # noqa: PTH113 (Path's raises on a long name)
 
-    def record(self) -> Record:
+    def record(self) -> RunRecord:
         return checked_record(self._bytes(RECORD), self._shown(RECORD))
 
-    def as_result(self, record: Record) -> Record:
+    def as_result(self, record: RunRecord) -> dict[str, Any]:
         """`record` as `train` returns it: what `run.json` holds, and where that is."""
-        return formats.load_json(formats.dump_json(record | {"path": self.location}), RECORD)
+        return formats.load_json(formats.dump_json({**record, "path": self.location}), RECORD)
 
     def model(self) -> Model:
         if not (self.path / MODEL).is_file() and (status := self.record()["status"]) != "finished":

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ FORMAT = 1
 RESTORE = "Restore it from a copy."
 
 
-def dump_json(document: dict[str, Any], indent: int | None = 2) -> bytes:
+def dump_json(document: Mapping[str, Any], indent: int | None = 2) -> bytes:
     return (
-        json.dumps({"format": FORMAT} | document, indent=indent, allow_nan=False) + "\n"
+        json.dumps({"format": FORMAT, **document}, indent=indent, allow_nan=False) + "\n"
     ).encode()
 
 

@@ -15,6 +15,9 @@ Head = Literal["logits", "softmax", "sigmoid"]
 Weights = dict[str, Any]
 """float32 arrays by dotted name. Kernels are (height, width, in, out) or (in, out)."""
 
+Variables = tuple[Weights, Weights]
+"""A network's parameters and its batch statistics."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelCard:

@@ -1,13 +1,16 @@
-"""What `run.json` and `metrics.jsonl` must hold. Readers rely on it; other keys are let through."""
+"""The types of `run.json` and `metrics.jsonl`, which also check those files when they are read.
 
-from typing import Any, Literal, NotRequired, TypedDict
+Keys that are not named here are let through.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from onchip.core.errors import InputError
 from onchip.core.validation import convert, require
 from onchip.runs import formats
 
 
-class _Result(TypedDict):
+class ResultRecord(TypedDict):
     split: str
     accuracy: float
     loss: float
@@ -15,7 +18,7 @@ class _Result(TypedDict):
     step: int
 
 
-class _Seconds(TypedDict):
+class Seconds(TypedDict):
     startup: float
     data: float
     compile: float
@@ -27,12 +30,12 @@ class _Seconds(TypedDict):
     reporting: float
 
 
-class _Timing(TypedDict):
+class Timing(TypedDict):
     total_s: float
     images_per_s: float | None
 
 
-class _Hardware(TypedDict):
+class HardwareRecord(TypedDict):
     platform: str
     device_kind: str
     device_name: str
@@ -53,23 +56,24 @@ class _Hardware(TypedDict):
     peak_memory_bytes: NotRequired[int | None]
 
 
-class _Spent(TypedDict):
-    seconds: _Seconds
+class TimeAndPrice(TypedDict):
+    seconds: Seconds
     usd_per_hour: NotRequired[float | None]
     price_source: NotRequired[str | None]
 
 
-class _Stretch(_Hardware, _Spent):
+class AttemptRecord(HardwareRecord, TimeAndPrice):
     first_step: int
     last_step: int
 
 
-class _Receipt(_Hardware):
+class Receipt(HardwareRecord):
     bottleneck: str
-    stretches: list[_Stretch]
+    stretches: list[AttemptRecord]
+    """One for each process that has worked on the run."""
 
 
-class _Cost(TypedDict):
+class Cost(TypedDict):
     usd: float | None
     usd_per_hour: float
     source: str
@@ -78,64 +82,66 @@ class _Cost(TypedDict):
     unpriced_s: float
 
 
-class _Skipped(TypedDict):
+class SkippedFile(TypedDict):
     path: str
     kind: str
     message: str
 
 
-class _Data(TypedDict):
+class DataRecord(TypedDict):
     source: str
     format: str
     train: int
     val: int
     test: int
-    skipped: list[_Skipped]
+    skipped: list[SkippedFile]
     fingerprint: str
 
 
-class _Model(TypedDict):
+class ModelRecord(TypedDict):
     architecture: str
     input: tuple[int, int, int]
     parameters: int
 
 
-class _Phase(TypedDict):
+class PhaseRecord(TypedDict):
     inputs: str
     batch_size: int
 
 
-class _Settings(TypedDict):
+class Settings(TypedDict):
     """A recipe, which is checked in full by whoever follows it."""
 
     seed: int
     model: dict[str, Any]
     augment: dict[str, Any]
-    phase: list[_Phase]
+    phase: list[PhaseRecord]
 
 
-class _Record(TypedDict):
+class RunRecord(TypedDict):
     status: Literal["running", "interrupted", "failed", "finished"]
     started: str
     recipe: str
-    result: _Result | None
+    result: ResultRecord | None
     steps: int
-    timing: _Timing
-    receipt: _Receipt | None
-    data: _Data
+    timing: Timing
+    receipt: Receipt | None
+    data: DataRecord
     classes: list[str]
-    model: _Model
+    model: ModelRecord
     notes: list[str]
     arguments: dict[str, Any]
-    settings: _Settings
-    formats: dict[str, str]
-    false_starts: NotRequired[list[_Spent]]
-    cost: NotRequired[_Cost | None]
+    settings: Settings
+    versions: dict[str, str]
+    false_starts: NotRequired[list[TimeAndPrice]]
+    cost: NotRequired[Cost | None]
     recipe_file: NotRequired[dict[str, Any] | None]
+    imported: NotRequired[dict[str, Any] | None]
+    """The card of a model as it came from Keras."""
     error: NotRequired[str | None]
 
 
-class _Scored(TypedDict):
+class MetricsRow(TypedDict):
     split: Literal["train", "val", "test"]
     step: int
     epoch: float
@@ -144,20 +150,21 @@ class _Scored(TypedDict):
     seconds: float
 
 
-class _Trained(_Scored):
+class TrainingRow(MetricsRow):
     rate: float
     images_per_s: float
 
 
-def checked_record(raw: bytes, where: str) -> dict[str, Any]:
+def checked_record(raw: bytes, where: str) -> RunRecord:
+    """Parse and check the content of `run.json`. Error messages call it `where`."""
     record = formats.load_json(raw, where)
     try:
-        convert(_Record, record, "it")
+        convert(RunRecord, record, "it")
         _check_sense(record)
     except InputError as error:
         cause = error.cause.removeprefix("it: ")
         raise InputError(f"{where} is damaged: {cause}", formats.RESTORE) from None
-    return record
+    return cast(RunRecord, record)
 
 
 def _check_sense(record: dict[str, Any]) -> None:
@@ -176,7 +183,7 @@ def _check_sense(record: dict[str, Any]) -> None:
         _check_spent(spent)
     if not receipt:
         return
-    if missing := {f"{activity}_s" for activity in _Seconds.__required_keys__} - timing.keys():
+    if missing := {f"{activity}_s" for activity in Seconds.__required_keys__} - timing.keys():
         raise InputError(f"timing lacks the key {min(missing)!r}.")
     require(timing["total_s"] > 0, "total_s", timing["total_s"], "above 0")
     require(bool(receipt["stretches"]), "stretches", [], "a list of at least one")
@@ -189,7 +196,7 @@ def _check_sense(record: dict[str, Any]) -> None:
 
 def _check_spent(spent: dict[str, Any]) -> None:
     _check_durations(spent["seconds"])
-    require(sum(spent["seconds"].values()) > 0, "a stretch's seconds", 0, "above 0")
+    require(sum(spent["seconds"].values()) > 0, "an attempt's seconds", 0, "above 0")
     if (price := spent.get("usd_per_hour")) is not None:
         require(0 <= price < 1e12, "usd_per_hour", price, "a price")
         convert(str, spent.get("price_source"), "price_source")
@@ -202,6 +209,6 @@ def _check_durations(durations: dict[str, Any]) -> None:
 
 def checked_row(line: bytes) -> dict[str, Any]:
     """One line of `metrics.jsonl`. Raises ValueError if it is damaged."""
-    row = convert(_Scored, formats.parse_json(line), "the row")
+    row = convert(MetricsRow, formats.parse_json(line), "the row")
     require(0 <= row["seconds"] < 1e12, "seconds", row["seconds"], "a number of seconds")
-    return convert(_Trained, row, "the row") if row["split"] == "train" else row
+    return convert(TrainingRow, row, "the row") if row["split"] == "train" else row

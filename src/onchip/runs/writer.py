@@ -14,9 +14,10 @@ import filelock
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir, sync, write_whole
 from onchip.runs import folder, formats
-from onchip.runs.folder import Checkpoint, Record, RunFolder
+from onchip.runs.folder import Checkpoint, RunFolder
 from onchip.runs.mirror import Mirror
 from onchip.runs.model import Model, encode_model
+from onchip.runs.record import RunRecord
 from onchip.storage.bucket import Bucket, BucketError, is_address
 from onchip.storage.remote import cache_folder_for
 
@@ -34,7 +35,7 @@ class RunWriter(RunFolder):
         write_whole(self.path / name, content)
         self.publish()
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: RunRecord) -> None:
         self.write(folder.RECORD, formats.dump_json(record))
 
     def write_model(self, model: Model) -> None:

@@ -1,25 +1,29 @@
 """Phases that fit only the classifier, on features that the frozen network computes once."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from onchip.core.errors import InputError
+from onchip.core.progress import progress
+from onchip.data.store import Rows
 from onchip.inference.evaluate import Evaluator
 from onchip.models.network import Network
-from onchip.runs.model import Weights
-from onchip.training.callbacks import Extracted, Listener
-from onchip.training.job import Stage, TrainSetup
-from onchip.training.loader import ExampleSource
+from onchip.runs.model import Variables, Weights
 from onchip.training.schedule import PhaseSchedule
+from onchip.training.setup import PhaseSetup, TrainSetup
 
 
 @dataclasses.dataclass(frozen=True)
 class Features:
+    """The features of one split, as an `ExampleSource`."""
+
     values: np.ndarray
     labels: np.ndarray
+    valid: np.ndarray
     kind: str = "features"
 
     def __len__(self) -> int:
@@ -29,8 +33,9 @@ class Features:
     def shape(self) -> tuple[int, ...]:
         return self.values.shape[1:]
 
-    def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self.values[rows], self.labels[rows], np.ones(len(rows), np.float32)
+    def read(self, rows: np.ndarray) -> Rows:
+        aspects = np.ones(len(rows), np.float32)
+        return Rows(self.values[rows], self.labels[rows], aspects, self.valid[rows])
 
 
 def classifier_of(network: Network) -> Network:
@@ -48,32 +53,29 @@ def classifier_of(network: Network) -> Network:
     return dataclasses.replace(network, apply=apply)
 
 
-def extractor_for(job: TrainSetup) -> Evaluator:
-    classifier_of(job.network)
-    largest = max(job.plain_stores.values(), key=len)
-    return Evaluator(job.network, job.to_input, job.target, largest, "features")
+def extractor_for(setup: TrainSetup) -> Evaluator:
+    classifier_of(setup.network)
+    largest = max(setup.plain_stores.values(), key=len)
+    return Evaluator(setup.network, setup.card.preprocess, setup.target, largest, "features")
 
 
-def extract(
-    job: TrainSetup, extractor: Evaluator, weights: tuple[Weights, Weights], emit: Listener
-) -> dict[str, ExampleSource]:
-    done, total = 0, sum(map(len, job.stores.values()))
-    features: dict[str, ExampleSource] = {}
-    for split, store in job.plain_stores.items():
-        batches = []
-        for batch in extractor.batches(weights, store):
-            batches.append(batch)
-            done += len(batch.rows)
-            emit(Extracted(done=done, total=total))
-        values = np.concatenate([batch.outputs for batch in batches])
-        features[split] = Features(values, np.concatenate([batch.labels for batch in batches]))
+def extract(setup: TrainSetup, extractor: Evaluator, variables: Variables) -> dict[str, Features]:
+    """The features of every split. `variables` must be on the devices already."""
+    features = {}
+    with progress("Computing features", sum(map(len, setup.stores.values()))) as advance:
+        for split, store in setup.plain_stores.items():
+            columns = []
+            for batch in extractor.run(variables, store):
+                columns.append((batch.values, batch.labels, batch.valid))
+                advance(len(batch.rows))
+            values, labels, valid = map(np.concatenate, zip(*columns, strict=True))
+            features[split] = Features(values, labels, valid)
     return features
 
 
 def on_features(
-    job: TrainSetup, course: PhaseSchedule, features: dict[str, ExampleSource]
-) -> Stage:
-    classifier = classifier_of(job.network)
-    phase = dataclasses.replace(course.phase, trainable=(f"{classifier.classifier}.*",))
-    course = dataclasses.replace(course, phase=phase)
-    return Stage(job, course, classifier, features, lambda x, aspects, key: x, lambda x: x)
+    setup: TrainSetup, schedule: PhaseSchedule, features: Mapping[str, Features]
+) -> PhaseSetup:
+    classifier = classifier_of(setup.network)
+    phase = dataclasses.replace(schedule.phase, trainable=(f"{classifier.classifier}.*",))
+    return PhaseSetup(setup, dataclasses.replace(schedule, phase=phase), classifier, features, None)

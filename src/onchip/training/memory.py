@@ -10,10 +10,10 @@ import jax
 
 from onchip.core import notes
 from onchip.core.errors import OnchipError
+from onchip.data import batches
 from onchip.hardware import chips
 from onchip.recipes.recipe import MAX_BATCH
-from onchip.training import loader, state
-from onchip.training.job import Stage, TrainSetup
+from onchip.training.setup import PhaseSetup, TrainSetup
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -43,22 +43,17 @@ def is_out_of_memory(failure: BaseException) -> bool:
     return from_jax and re.search(words, str(failure), re.IGNORECASE) is not None
 
 
-def lowered_step(stage: Stage, length: int | None = None) -> jax.stages.Lowered:
-    """The program that `train` would run most, or a dispatch of `length` steps."""
-    params, statistics = stage.network.shapes
-    start = state.fresh(stage.course.phase, params, statistics, seed=0, step=0)
-    return stage.lower(start, length or max(stage.dispatch_lengths()))
-
-
-def estimate_phase(stage: Stage) -> MemoryEstimate:
-    target, scored = stage.job.target, stage.sources[stage.job.watched_split]
+def estimate_phase(phase_setup: PhaseSetup) -> MemoryEstimate:
+    target, scored = (
+        phase_setup.setup.target,
+        phase_setup.sources[phase_setup.setup.monitored_split],
+    )
     kept = 0
-    if loader.fits_on_device(scored, target):
-        each = math.prod(scored.shape) * loader.value_type(scored).itemsize
-        kept = each * len(scored) // len(target.devices)
+    if batches.fits_on_device(scored, target):
+        kept = batches.size_in_bytes(scored) // len(target.devices)
     # Tuning would run each convolution at full size, on a GPU that is short of memory.
     options: Any = {"xla_gpu_autotune_level": 0} if target.platform == "gpu" else None
-    return estimate_program(lambda: lowered_step(stage).compile(options), kept)
+    return estimate_program(lambda: phase_setup.lower().compile(options), kept)
 
 
 def estimate_program(compile: Callable[[], Any], beside: int = 0) -> MemoryEstimate:
@@ -97,11 +92,11 @@ _SHARES = sorted({1, *(factor << power for factor in (2, 3) for power in range(1
 
 
 class BatchSizeFinder:
-    """Measures a job as `--batch-size` and `--accumulate` would change it, once for each pair."""
+    """Measures a setup as `--batch-size` and `--accumulate` would change it, once for each pair."""
 
-    def __init__(self, job: TrainSetup, room: float) -> None:
-        self.job, self.room = job, room
-        self.batch_size = job.recipe.phase[-1].batch_size
+    def __init__(self, setup: TrainSetup, room: float) -> None:
+        self.setup, self.room = setup, room
+        self.batch_size = setup.recipe.phase[-1].batch_size
         self.tried: dict[tuple[int, int], MemoryEstimate] = {}
 
     def measure(self, batch_size: int, accumulate: int) -> MemoryEstimate:
@@ -109,19 +104,22 @@ class BatchSizeFinder:
         if (batch_size, accumulate) not in self.tried:
             parts = f" in {accumulate} parts" * (accumulate > 1)
             notes.say(f"Compiling the step for a batch of {batch_size:,}{parts}.")
-            *earlier, last = self.job.recipe.phase
+            *earlier, last = self.setup.recipe.phase
             phases = (*earlier, dataclasses.replace(last, batch_size=batch_size))
-            recipe = dataclasses.replace(self.job.recipe, phase=phases)
-            job = dataclasses.replace(self.job, recipe=recipe, accumulate=accumulate)
-            on_pixels = [course for course in job.courses if course.phase.inputs == "pixels"]
-            found = [estimate_phase(job.on_pixels(course)) for course in on_pixels]
+            recipe = dataclasses.replace(self.setup.recipe, phase=phases)
+            config = dataclasses.replace(self.setup.config, accumulate=accumulate, recipe=None)
+            setup = dataclasses.replace(self.setup, recipe=recipe, config=config)
+            on_pixels = [
+                schedule for schedule in setup.schedules if schedule.phase.inputs == "pixels"
+            ]
+            found = [estimate_phase(setup.on_pixels(schedule)) for schedule in on_pixels]
             self.tried[batch_size, accumulate] = largest_estimate(found)
         return self.tried[batch_size, accumulate]
 
     def largest_batch(self, compiles: int = MOST_COMPILES) -> tuple[int | None, int | None]:
         """The largest batch that was found to fit, and the smallest that was found not to."""
-        accumulate = self.job.accumulate
-        unit = len(self.job.target.devices) * accumulate
+        accumulate = self.setup.config.accumulate
+        unit = len(self.setup.target.devices) * accumulate
         sizes = [unit * share for share in _SHARES if unit * share <= MAX_BATCH]
         return search(
             lambda size: self.measure(size, accumulate), self.batch_size, sizes, self.room, compiles
@@ -129,8 +127,8 @@ class BatchSizeFinder:
 
     def parts_that_fit(self, fitting_batch: int) -> int | None:
         """An `--accumulate` that divides the batch and fits, given a smaller batch that fits."""
-        share = self.batch_size // len(self.job.target.devices)
-        least = self.batch_size * self.job.accumulate / fitting_batch
+        share = self.batch_size // len(self.setup.target.devices)
+        least = self.batch_size * self.setup.config.accumulate / fitting_batch
         for _ in range(MOST_COMPILES):
             parts = next((n for n in range(math.ceil(least), share + 1) if share % n == 0), None)
             if parts is None or self.measure(self.batch_size, parts).within(self.room):
@@ -188,7 +186,7 @@ def gibibytes(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-def explain_out_of_memory(failure: BaseException, job: TrainSetup) -> OnchipError | None:
+def explain_out_of_memory(failure: BaseException, setup: TrainSetup) -> OnchipError | None:
     """A short error with settings that the compiler finds to fit; None for any other failure."""
     if isinstance(failure, MemoryError):
         return OnchipError(
@@ -196,15 +194,15 @@ def explain_out_of_memory(failure: BaseException, job: TrainSetup) -> OnchipErro
         )
     if isinstance(failure, OnchipError) or not is_out_of_memory(failure):
         return None
-    cause = f"The {job.target.platform.upper()} ran out of memory"
-    if all(course.phase.inputs != "pixels" for course in job.courses):
+    cause = f"The {setup.target.platform.upper()} ran out of memory"
+    if all(schedule.phase.inputs != "pixels" for schedule in setup.schedules):
         return OnchipError(f"{cause}.", "Lower --image-size, or use a smaller model.")
-    limit = chips.memory_bytes(job.target)
-    sizer = BatchSizeFinder(job, HEADROOM * limit)
+    limit = chips.memory_bytes(setup.target)
+    sizer = BatchSizeFinder(setup, HEADROOM * limit)
     batch_size = sizer.batch_size
     notes.say(f"{cause}. Looking for settings that fit.")
     try:
-        need = sizer.measure(batch_size, job.accumulate)
+        need = sizer.measure(batch_size, setup.config.accumulate)
         if need.bytes and need.within(sizer.room):
             return OnchipError(
                 f"{cause}, though the step needs only {gibibytes(need.bytes)} of "

@@ -1,18 +1,21 @@
 """A recipe's optimiser as an Optax transformation.
 
-Unlike Optax's, this one keeps each kernel's norm, so the rate is the share by which it turns in a
-step. That holds the pace of a short run steady, and needs no weight decay.
+Muon (Jordan et al., 2024) moves each kernel along the orthogonal part of its momentum. Unlike
+Optax's, this one keeps each kernel's norm, so the learning rate is the relative change
+of a kernel in one step. That keeps a short run stable, and needs no weight decay.
 """
 
 import fnmatch
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from onchip.core.errors import InputError, suggest
+from onchip.models.network import Network
 from onchip.recipes.recipe import Optimizer
 from onchip.runs.model import Weights
 
@@ -21,9 +24,33 @@ QUINTIC = (3.4445, -4.7750, 2.0315)
 """An odd polynomial that lifts small singular values quickly and keeps all of them near 1."""
 
 
-def _is_hidden_kernel(name: str, weight: Any) -> bool:
-    """Hidden kernels. A classifier's columns belong to classes, and must be free to grow."""
-    return weight.ndim > 1 and name.endswith(".kernel") and "classifier" not in name
+def matching(names: Iterable[str], patterns: Sequence[str], setting: str) -> list[str]:
+    """The weight names that match any pattern. A pattern that matches nothing is a mistake."""
+    names = list(names)
+    for pattern in patterns:
+        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            raise InputError(f"{setting}: {pattern!r} matches no weight.", suggest(pattern, names))
+    return [name for name in names if any(fnmatch.fnmatchcase(name, p) for p in patterns)]
+
+
+def hidden_kernels(network: Network, outputs: int) -> frozenset[str]:
+    """The kernels for Muon: all but the classifier's, whose columns must be free to grow.
+
+    A network that does not name its classifier has it among the layers with `outputs` outputs.
+    """
+
+    def is_classifier(layer: str, shape: tuple[int, ...]) -> bool:
+        if network.classifier is None:
+            return shape[-1] == outputs
+        return layer in (network.classifier, f"auxiliary.{network.classifier}")
+
+    return frozenset(
+        name
+        for name, weight in network.shapes[0].items()
+        if weight.ndim > 1
+        and name.endswith(".kernel")
+        and not is_classifier(name.removesuffix(".kernel"), weight.shape)
+    )
 
 
 def muon(rate: jax.Array | float, momentum: float, nesterov: bool) -> optax.GradientTransformation:
@@ -53,22 +80,31 @@ def orthogonalised(matrix: jax.Array) -> jax.Array:
 
 
 def transformation(
-    settings: Optimizer, rate: jax.Array | float, done: jax.Array | int
+    settings: Optimizer,
+    rate: jax.Array | float,
+    done: jax.Array | int,
+    muon_kernels: Collection[str],
 ) -> optax.GradientTransformation:
-    """The update that follows `done` earlier ones. Its state has one form for any rate."""
+    """The optimiser for the update that follows `done` earlier ones.
+
+    Its state has the same structure for any `rate`. Muon updates `muon_kernels`, and Adam the rest.
+    """
     parts = []
     if settings.clip_norm is not None:
         parts.append(optax.clip_by_global_norm(settings.clip_norm))
-    parts.append(_rule(settings, rate, done))
+    parts.append(_rule(settings, rate, done, muon_kernels))
     if settings.weight_decay:
         parts.append(optax.add_decayed_weights(-rate * settings.weight_decay, _matrices))
-    if settings.shares:
-        parts.append(_shared_out(settings.shares))
+    if settings.lr_multipliers:
+        parts.append(_scale_by_name(settings.lr_multipliers))
     return optax.chain(*parts)
 
 
 def _rule(
-    settings: Optimizer, rate: jax.Array | float, done: jax.Array | int
+    settings: Optimizer,
+    rate: jax.Array | float,
+    done: jax.Array | int,
+    muon_kernels: Collection[str],
 ) -> optax.GradientTransformation:
     momentum = settings.momentum or None
     if settings.name == "sgd":
@@ -95,20 +131,18 @@ def _rule(
         return adam
     return optax.partition(
         {"muon": muon(rate, settings.momentum, settings.nesterov), "adam": adam},
-        lambda params: {
-            n: "muon" if _is_hidden_kernel(n, p) else "adam" for n, p in params.items()
-        },
+        lambda params: {n: "muon" if n in muon_kernels else "adam" for n in params},
     )
 
 
-def _shared_out(shares: Mapping[str, float]) -> optax.GradientTransformation:
-    """Scale each weight's change by the share of the first pattern that its name matches."""
+def _scale_by_name(multipliers: Mapping[str, float]) -> optax.GradientTransformation:
+    """Scale each weight's change by the multiplier of the first pattern that its name matches."""
 
-    def share(name: str) -> float:
-        return next((s for p, s in shares.items() if fnmatch.fnmatchcase(name, p)), 1.0)
+    def multiplier(name: str) -> float:
+        return next((s for p, s in multipliers.items() if fnmatch.fnmatchcase(name, p)), 1.0)
 
     def update(changes: Any, params: Any) -> Weights:
-        return {name: change * share(name) for name, change in changes.items()}
+        return {name: change * multiplier(name) for name, change in changes.items()}
 
     return optax.stateless(update)
 

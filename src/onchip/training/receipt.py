@@ -1,21 +1,16 @@
 """The receipt: which hardware did the work, how that is known, and what limited its speed."""
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from onchip.hardware import chips
 from onchip.hardware.monitors import UsageReport
 from onchip.hardware.target import Target
-
-if TYPE_CHECKING:
-    from onchip.training.fit import Speed
 
 Mark = tuple[float, int]
 """The seconds spent on steps, and how many steps had finished by then."""
@@ -60,18 +55,44 @@ ADVICE = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Speed:
+    """Of images through the whole network. Steps on stored features are not counted."""
+
+    images_per_s: float
+    flops_per_image: int
+
+
+@dataclasses.dataclass
+class DeviceUse:
+    """What is known so far of the hardware that does this attempt's work."""
+
+    target: Target
+    devices: set[Any] = dataclasses.field(default_factory=set)
+    """The devices that held the results, as the arrays themselves report."""
+    speed: Speed | None = None
+    report: UsageReport | None = None
+    """The device monitor's, once the steps are over."""
+
+    def describe(self) -> Attempt | None:
+        """This attempt's entry in the receipt, or None before any device has worked."""
+        if not self.devices:
+            return None
+        return describe_attempt(self.target, self.devices, self.report, self.speed)
+
+
 def describe_attempt(
-    target: Target, placed: Collection[Any], testimony: UsageReport | None, speed: Speed | None
+    target: Target, placed: Collection[Any], report: UsageReport | None, speed: Speed | None
 ) -> Attempt:
-    """Placement comes from `placed`, the devices of the step's results, and never from a flag."""
+    """The hardware is read from `placed`, the devices that held the results, never from a flag."""
     devices = sorted(placed, key=lambda device: device.id)
     evidence: dict[str, Any] = {
         "verdict": "unwitnessed",
         "witness": None,
         "reason": "The process had not ended, or ended without notice, when this was written.",
     }
-    if testimony:
-        evidence = dataclasses.asdict(testimony)
+    if report:
+        evidence = dataclasses.asdict(report)
     if (platform := devices[0].platform) != target.platform:
         reason = f"The results were on the {platform.upper()}, not the {target.platform.upper()}."
         evidence |= {"verdict": "contradicted", "reason": reason}
@@ -94,39 +115,39 @@ def describe_attempt(
     }
 
 
-def main_attempt(stretches: list[Attempt]) -> Attempt:
-    """The last stretch that took steps speaks for the run, unless any was contradicted."""
-    working = [s for s in stretches if s["last_step"] > s["first_step"]] or stretches
-    return ([s for s in stretches if s["verdict"] == "contradicted"] or working)[-1]
+def main_attempt(attempts: list[Attempt]) -> Attempt:
+    """The attempt in the receipt: the last to take steps, unless one was contradicted."""
+    working = [s for s in attempts if s["last_step"] > s["first_step"]] or attempts
+    return ([s for s in attempts if s["verdict"] == "contradicted"] or working)[-1]
 
 
-def receipt(stretches: list[Attempt]) -> dict[str, Any]:
-    chosen = main_attempt(stretches)
+def receipt(attempts: list[Attempt]) -> dict[str, Any]:
+    chosen = main_attempt(attempts)
     own = ("first_step", "last_step", "seconds", "usd_per_hour", "price_source")
     summary = {key: value for key, value in chosen.items() if key not in own}
-    alike = [one for one in stretches if one["device_kind"] == chosen["device_kind"]]
+    alike = [one for one in attempts if one["device_kind"] == chosen["device_kind"]]
     seconds = {key: sum(one["seconds"].get(key, 0) for one in alike) for key in chosen["seconds"]}
     sentence = bottleneck(chosen | {"seconds": seconds})
-    return summary | {"bottleneck": sentence, "stretches": stretches}
+    return summary | {"bottleneck": sentence, "stretches": attempts}
 
 
-def timing(stretches: list[Attempt]) -> dict[str, Any]:
-    """Seconds summed over every stretch, and the latest steady speed."""
+def timing(attempts: list[Attempt]) -> dict[str, Any]:
+    """Seconds summed over every attempt, and the latest steady speed."""
     parts: dict[str, float] = {}
-    for one in stretches:
+    for one in attempts:
         for activity, seconds in one["seconds"].items():
             parts[f"{activity}_s"] = parts.get(f"{activity}_s", 0.0) + seconds
-    speeds = [one["images_per_s"] for one in stretches if one.get("images_per_s")]
+    speeds = [one["images_per_s"] for one in attempts if one.get("images_per_s")]
     return {"total_s": sum(parts.values()), "images_per_s": speeds[-1] if speeds else None, **parts}
 
 
-def cost(stretches: list[Attempt]) -> dict[str, Any] | None:
-    """Each stretch at its own price. If one has none, the whole is unknown: `usd` is None."""
-    priced = [one for one in stretches if one.get("usd_per_hour") is not None]
+def cost(attempts: list[Attempt]) -> dict[str, Any] | None:
+    """Each attempt at its own price. If one has none, the whole is unknown: `usd` is None."""
+    priced = [one for one in attempts if one.get("usd_per_hour") is not None]
     if not priced:
         return None
     usd = sum(sum(one["seconds"].values()) * one["usd_per_hour"] / 3600 for one in priced)
-    unpriced = [one for one in stretches if one.get("usd_per_hour") is None]
+    unpriced = [one for one in attempts if one.get("usd_per_hour") is None]
     return {
         "usd": None if unpriced else usd,
         "usd_per_hour": priced[-1]["usd_per_hour"],

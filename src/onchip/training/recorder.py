@@ -1,106 +1,169 @@
 """Keeps a run's folder up to date while it trains: the record, the metrics and checkpoints."""
 
 import contextlib
-import dataclasses
+import datetime
+import platform
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
+import flax
+import jax
+import optax
+
+import onchip
 from onchip.core.notes import warn
-from onchip.runs.folder import Checkpoint, Record
+from onchip.core.validation import to_dict
+from onchip.data.dataset import SPLITS
+from onchip.runs.folder import Checkpoint
+from onchip.runs.record import ModelRecord, RunRecord
 from onchip.runs.writer import RunWriter
 from onchip.training import receipt
-from onchip.training.callbacks import Evaluated, Event, PhaseStarted, Trained
-from onchip.training.clock import Clock
-from onchip.training.receipt import Attempt
+from onchip.training.callbacks import EvalMetrics, PhaseInfo, TrainMetrics
+from onchip.training.context import Clock
+from onchip.training.receipt import Attempt, DeviceUse
+from onchip.training.setup import TrainSetup
+
+
+def new_record(setup: TrainSetup) -> RunRecord:
+    """The record of a run that has not taken a step yet."""
+    data, init_model = setup.data, setup.init_model
+    imported = init_model.model.card if init_model and init_model.imported else None
+    libraries = {library.__name__: library.__version__ for library in (onchip, jax, flax, optax)}
+    train, val, test = (len(setup.stores.get(split, ())) for split in SPLITS)
+    return {
+        "status": "running",
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "recipe": setup.recipe_name,
+        "result": None,
+        "steps": 0,
+        "timing": {"total_s": 0.0, "images_per_s": None},
+        "receipt": None,
+        "data": {
+            "source": data.source,
+            "format": data.format,
+            "train": train,
+            "val": val,
+            "test": test,
+            "skipped": [],
+            "fingerprint": data.fingerprint,
+        },
+        "classes": [label.name for label in setup.card.classes],
+        "model": describe_model(setup),
+        "imported": to_dict(imported),
+        "notes": [],
+        "arguments": setup.config.arguments,
+        "recipe_file": setup.config.recipe_values,
+        "settings": to_dict(setup.recipe),
+        "versions": libraries | {"python": platform.python_version()},
+    }
+
+
+def describe_model(setup: TrainSetup) -> ModelRecord:
+    return {
+        "architecture": setup.card.architecture,
+        "input": setup.card.preprocess.shape,
+        "parameters": sum(shape.size for shape in setup.network.shapes[0].values()),
+    }
 
 
 class RunRecorder:
+    """Writes one attempt's progress into the run's folder.
+
+    Args:
+        run: The folder.
+        record: The run's record, which is changed in place.
+        step: The step that this attempt starts from.
+        clock: This attempt's clock.
+        use: Its hardware, which the trainer fills in as it learns of it.
+        price: The `usd_per_hour` of this attempt's machines and its `source`, if known.
+    """
+
     def __init__(
         self,
         run: RunWriter,
-        record: Record,
+        record: RunRecord,
         step: int,
         clock: Clock,
-        describe: Callable[[], Attempt | None],
+        use: DeviceUse,
         price: Mapping[str, Any] | None = None,
     ) -> None:
-        """`describe` gives this process's stretch so far, or None before any device has worked.
-
-        `price` holds the `usd_per_hour` of this process's machines, and its `source`.
-        """
-        self.run, self.record = run, record
-        self._clock, self._describe = clock, describe
-        self._first_step = self._step = step
+        self.run, self.record, self.use = run, record, use
+        self._clock = clock
+        self.first_step = self._step = step
         self._price = {
             "usd_per_hour": price["usd_per_hour"] if price else None,
             "price_source": price["source"] if price else None,
         }
-        self._false_starts: list[Attempt] = record.get("false_starts", [])
-        self._earlier = _earlier_stretches(run, record)
+        self._false_starts = [dict(one) for one in record.get("false_starts", [])]
+        self._earlier = _earlier_attempts(run, record)
         self._earlier_seconds = _seconds([*self._false_starts, *self._earlier])
-        self._phase: PhaseStarted | None = None
+        self._phase: PhaseInfo | None = None
         self._marks: list[receipt.Mark] = []
         self._lock = threading.Lock()
-        self._announced = self._warned = False
+        self._attempt_recorded = self._warned = False
         run.cut_metrics(step)
         self.update(status="running")
 
-    def listen(self, event: Event) -> None:
-        if isinstance(event, PhaseStarted):
-            self._phase, self._marks = event, []
-        if not isinstance(event, Trained | Evaluated):
-            return
-        self._step = event.step
+    def start_phase(self, phase: PhaseInfo) -> None:
+        self._phase, self._marks = phase, []
+
+    def log(self, now: TrainMetrics | EvalMetrics) -> None:
+        """Append a row to `metrics.jsonl`."""
+        self._step = now.step
         own = _seconds([{"seconds": self._clock.spent()}])
         so_far = {key: round(self._earlier_seconds[key] + own[key], 4) for key in own}
-        row = {"split": "train", **dataclasses.asdict(event)}
-        if isinstance(event, Trained):
-            row["seconds"] = so_far["seconds"]
-            self._marks.append((own["stepping_s"], event.step))
+        row: dict[str, Any] = {"split": "train", "step": now.step, "epoch": now.epoch}
+        row |= {"loss": now.loss, **now.metrics, "images_per_s": now.images_per_s}
+        if isinstance(now, TrainMetrics):
+            row |= {"rate": now.lr, "seconds": so_far["seconds"]}
+            self._marks.append((own["stepping_s"], now.step))
         else:
-            row |= so_far
+            row |= {"split": now.split, **so_far}
         try:
             self.run.append_metrics(row)
-            if not self._announced:
-                self._announced = True
-                self.update()
+            self._record_attempt()
         except OSError as error:
             if not self._warned:
-                warn(f"Metrics from step {event.step:,} on may be missing: {error.strerror}.")
+                warn(f"Metrics from step {now.step:,} on may be missing: {error.strerror}.")
             self._warned = True
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._step = max(self._step, checkpoint.step)
-        if not self._announced:  # Or a kill could leave saved steps that no stretch accounts for.
-            self._announced = True
-            self.update()
+        self._record_attempt()  # Or a kill could leave saved steps that no attempt accounts for.
         self.run.write_checkpoint(checkpoint)
         with contextlib.suppress(OSError):  # The checkpoint is safe; the next update tries again.
             self.update()
 
     def update(self, **changes: Any) -> None:
+        """Write `run.json` with `changes`, and with the receipt, times and cost as they are now."""
         with self._lock:
-            stretches, false_starts = list(self._earlier), list(self._false_starts)
+            attempts, false_starts = list(self._earlier), list(self._false_starts)
             own = {"seconds": self._clock.spent(), **self._price}
-            if current := self._describe():
-                steps = {"first_step": self._first_step, "last_step": self._step}
-                stretches.append(current | steps | own | {"images_per_s_range": self._range()})
+            if current := self.use.describe():
+                steps = {"first_step": self.first_step, "last_step": self._step}
+                attempts.append(current | steps | own | {"images_per_s_range": self._speed_range()})
             else:
-                false_starts.append(own)  # No device has worked yet, but the rent is due.
-            paid = [*false_starts, *stretches]
-            self.record |= {
+                false_starts.append(own)  # No device has worked yet, but the time is billed.
+            billed = [*false_starts, *attempts]
+            changes = {
                 "steps": self._step,
                 **changes,
-                "timing": receipt.timing(paid),
-                "receipt": receipt.receipt(stretches) if stretches else None,
-                "cost": receipt.cost(paid),
+                "timing": receipt.timing(billed),
+                "receipt": receipt.receipt(attempts) if attempts else None,
+                "cost": receipt.cost(billed),
                 "false_starts": false_starts,
             }
+            self.record.update(cast(RunRecord, changes))
             self.run.write_record(self.record)
 
-    def _range(self) -> list[float] | None:
-        """The slowest and the fastest images/s, but for outliers."""
+    def _record_attempt(self) -> None:
+        if not self._attempt_recorded:
+            self._attempt_recorded = True
+            self.update()
+
+    def _speed_range(self) -> list[float] | None:
+        """The slowest and the fastest images/s, without outliers."""
         phase, blocks = self._phase, receipt.seconds_per_step(self._marks[:])
         if phase is None or phase.inputs != "pixels" or len(blocks) < 2:
             return None
@@ -108,9 +171,9 @@ class RunRecorder:
         return [phase.batch_size / seconds["high"], phase.batch_size / seconds["low"]]
 
 
-def _seconds(stretches: list[Attempt]) -> dict[str, float]:
+def _seconds(attempts: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """What an evaluation's row needs for a time to that accuracy."""
-    spent = [one["seconds"] for one in stretches]
+    spent = [one["seconds"] for one in attempts]
     return {
         "seconds": sum(sum(one.values()) for one in spent),
         "stepping_s": sum(one["steps"] + one["waiting"] for one in spent),
@@ -118,13 +181,15 @@ def _seconds(stretches: list[Attempt]) -> dict[str, float]:
     }
 
 
-def _earlier_stretches(run: RunWriter, record: Record) -> list[Attempt]:
-    """A process that was killed worked on after its last record, and the metrics show how long."""
-    stretches: list[Attempt] = (record["receipt"] or {}).get("stretches", [])
+def _earlier_attempts(run: RunWriter, record: RunRecord) -> list[Attempt]:
+    """The recorded attempts, plus the time that a killed one ran after its last record."""
+    attempts: list[Attempt] = (
+        [dict(one) for one in record["receipt"]["stretches"]] if record["receipt"] else []
+    )
     rows = list(run.metrics())
-    if stretches and rows:
-        recorded = _seconds([*record.get("false_starts", []), *stretches])["seconds"]
+    if attempts and rows:
+        recorded = _seconds([*record.get("false_starts", []), *attempts])["seconds"]
         if (unrecorded := rows[-1]["seconds"] - recorded) > 0:
-            stretches[-1]["seconds"]["steps"] += unrecorded
-            stretches[-1]["last_step"] = rows[-1]["step"]
-    return stretches
+            attempts[-1]["seconds"]["steps"] += unrecorded
+            attempts[-1]["last_step"] = rows[-1]["step"]
+    return attempts

@@ -1,32 +1,23 @@
 """Refuses to resume a run on data other than its own, and says what differs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from onchip.config import Inputs
 from onchip.core.errors import InputError
-from onchip.core.progress import first_few
+from onchip.core.text import first_few
 from onchip.data.dataset import SPLITS
-from onchip.hardware.target import Target
-from onchip.recipes.resolve import Flags
-from onchip.runs.folder import Record, RunFolder
-from onchip.training.assemble import Assembly, assemble
-from onchip.training.clock import Clock
+from onchip.runs.folder import RunFolder
+from onchip.runs.record import RunRecord
+from onchip.training.setup import TrainSetup
 
 
-def check_finished(
-    run: RunFolder, record: Record, inputs: Inputs, flags: Flags, target: Target
-) -> None:
-    """Other data must not be answered with a finished run's result."""
-    check_same_data(run, record, assemble(inputs, flags, target, Clock(0.0), earlier=record))
-
-
-def check_same_data(run: RunFolder, record: Record, parts: Assembly) -> None:
+def check_same_data(run: RunFolder, record: RunRecord, setup: TrainSetup) -> None:
     before = record["data"]
-    changes = list(_class_changes(record["classes"], [c.name for c in parts.job.card.classes]))
-    if before["fingerprint"] != parts.prepared.fingerprint:
-        changes += [*_count_changes(before, parts), *_new_images(run, parts)]
+    changes = list(_class_changes(record["classes"], [c.name for c in setup.card.classes]))
+    if before["fingerprint"] != setup.data.fingerprint:
+        changes += [*_count_changes(before, setup), *_new_images(run, setup)]
         changes = changes or ["labels, file names or the unreadable files have changed"]
     if changes:
         raise InputError(
@@ -45,20 +36,20 @@ def _class_changes(before: list[str], now: list[str]) -> Iterator[str]:
         yield "the classes are in another order"
 
 
-def _count_changes(before: Record, parts: Assembly) -> Iterator[str]:
+def _count_changes(before: Mapping[str, Any], setup: TrainSetup) -> Iterator[str]:
     for split in SPLITS:
-        if before[split] != (count := len(parts.job.stores.get(split, ()))):
+        if before[split] != (count := len(setup.stores.get(split, ()))):
             yield f"{split} had {before[split]:,} images and has {count:,}"
 
 
-def _new_images(run: RunFolder, parts: Assembly) -> Iterator[str]:
+def _new_images(run: RunFolder, setup: TrainSetup) -> Iterator[str]:
     try:
         known = np.concatenate(list(run.splits().values()))
     except InputError:
         return  # The run was killed before it stored them.
     paths = [
         store.path(row)
-        for store in parts.prepared.stores.values()
+        for store in setup.data.stores.values()
         for row in np.flatnonzero(~np.isin(store.ids(), known)).tolist()
     ]
     if paths:

@@ -1,4 +1,4 @@
-"""A phase laid out in steps: its length, its learning rates, and where it stops to evaluate."""
+"""The schedule of a phase: its length in steps, its learning rates, and when it is evaluated."""
 
 import dataclasses
 import math
@@ -57,7 +57,7 @@ class PhaseSchedule:
     def evaluates_at(self, step: int) -> bool:
         return step > self.first and self.next_evaluation(step - 1) == step
 
-    def rates(self, step: int, count: int) -> np.ndarray:
+    def learning_rates(self, step: int, count: int) -> np.ndarray:
         """Learning rates for `count` steps from `step`. They reach the device as data."""
         schedule = self.phase.schedule
         done = np.arange(count, dtype=np.float64) + (step - self.first)
@@ -70,21 +70,25 @@ class PhaseSchedule:
             "linear": 1 - past,
             "cosine": (1 + np.cos(np.pi * past)) / 2,
         }[schedule.shape]
-        peak = schedule.rate * self.phase.batch_size / (schedule.for_batch or self.phase.batch_size)
+        peak = (
+            schedule.lr
+            * self.phase.batch_size
+            / (schedule.base_batch_size or self.phase.batch_size)
+        )
         return (peak * shape * np.minimum(1, (done + 1) / max(1, warmup))).astype(np.float32)
 
 
 def schedule_phases(
     phases: Sequence[Phase], examples: int, max_steps: int | None
 ) -> list[PhaseSchedule]:
-    """One course for each phase that starts within `max_steps`."""
-    courses: list[PhaseSchedule] = []
+    """One schedule for each phase that starts within `max_steps`."""
+    schedules: list[PhaseSchedule] = []
     first = 0
     for phase in phases:
-        course = PhaseSchedule(phase, examples, first, max_steps)
-        total = first + course.length
+        schedule = PhaseSchedule(phase, examples, first, max_steps)
+        total = first + schedule.length
         require(total <= MAX_STEPS, "the number of steps", total, f"at most {MAX_STEPS:,}")
-        if course.last > first:
-            courses.append(course)
-        first = course.last
-    return courses
+        if schedule.last > first:
+            schedules.append(schedule)
+        first = schedule.last
+    return schedules

@@ -8,6 +8,10 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
+from onchip.distributed.group import ProcessGroup
+
+SYNC_EVERY_S = 0.5
+"""How often several hosts tell each other of signals and requests to stop."""
 UNWINDING_S = 1.0
 """Signals within this time of a `Stop` are repeats of it, as from a wrapper that forwards them."""
 
@@ -17,7 +21,11 @@ class Stop(BaseException):
 
 
 class Signals:
-    def __init__(self) -> None:
+    """A signal to any host stops all of them at one step, or the others would wait for it."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group, self._synchronised = group, False
+        self._dispatches, self._synced_at, self._sync_after = 0, time.monotonic(), 1
         self.received: str | None = None
         self._holding = False
         self._raised = -math.inf
@@ -45,13 +53,44 @@ class Signals:
         finally:
             self._holding = before
 
+    def synchronise(self) -> None:
+        """From now on, a signal to one of several hosts takes effect only in `poll`."""
+        self._synchronised = self._group.count > 1
+
     def check(self) -> None:
+        if not self._synchronised:
+            self._raise_if_received()
+
+    def poll(self, wants_stop: bool) -> bool:
+        """Call after each dispatch. Raises `Stop` on all hosts once any has had a signal.
+
+        Args:
+            wants_stop: Whether a callback on this host has asked for a stop.
+
+        Returns:
+            Whether to stop, which is the same on all hosts.
+        """
+        if not self._synchronised:
+            self._raise_if_received()
+            return wants_stop
+        self._dispatches += 1
+        if self._dispatches < self._sync_after:
+            return False
+        seconds_each = (time.monotonic() - self._synced_at) / self._dispatches
+        gap = max(1, min(2 * self._dispatches, int(SYNC_EVERY_S / max(seconds_each, 1e-6))))
+        signals, stops, gaps = zip(
+            *self._group.gather([self.received, wants_stop, gap]), strict=True
+        )
+        self._dispatches, self._synced_at, self._sync_after = 0, time.monotonic(), gaps[0]
+        if received := next(filter(None, signals), None):
+            self.received, self._group.ending_together = received, True
+            self._raise_if_received()
+        return any(stops)
+
+    def _raise_if_received(self) -> None:
         if self.received:
             self._raised = time.monotonic()
             raise Stop(self.received)
-
-    def after_dispatch(self) -> None:
-        self.check()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or signal.Signals(number).name

@@ -7,163 +7,179 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from onchip.data.batches import DeviceBatch, shapes_of
 from onchip.hardware.target import Target
-from onchip.models.network import Network
 from onchip.recipes.recipe import Phase
-from onchip.runs.model import Weights
-from onchip.training.losses import cross_entropy, to_logits
-from onchip.training.optim import transformation
-from onchip.training.state import State, matching
+from onchip.runs.model import Variables, Weights
+from onchip.training.objective import LossInputs, Objective, StepMetrics
+from onchip.training.optim import matching, transformation
 
+FIRST_LOSS_SCALE = 2.0**15
 LOSS_SCALE_DOUBLES_IN = 2000
 
 
-class DeviceBatch(NamedTuple):
-    values: Any
-    """A flat row an example: a TPU would pad an image's small last axes many times over."""
-    labels: Any
-    aspects: Any
+class State(NamedTuple):
+    """Everything that a step changes."""
+
+    step: Any
+    updates: Any
+    """How many updates this phase has applied: float16 skips those whose gradients overflow."""
+    key: Any
+    params: Weights
+    batch_stats: Weights
+    optimizer: Any
+    ema: Variables | None
+    loss_scale: Any
+
+    @property
+    def variables(self) -> Variables:
+        """The weights to evaluate and save."""
+        return self.ema or (self.params, self.batch_stats)
 
 
 class StepInputs(NamedTuple):
-    """What the steps from `first` on need, already on the device."""
+    """What a block of consecutive steps needs, already on the device."""
 
-    first: Any
-    rates: Any
+    first_step: Any
+    learning_rates: Any
     rows: Any
     """(steps, batch) row numbers into `examples`, or None when `examples` is the one batch."""
     examples: DeviceBatch
-    class_weights: Any
-
-
-class StepMetrics(NamedTuple):
-    """The columns that a dispatch returns, a row a step."""
-
-    loss: Any
-    correct: Any
-    counted: Any
+    constants: dict[str, Any]
+    """The objective's."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Step:
+class TrainStep:
     phase: Phase
-    network: Network
+    objective: Objective
     target: Target
-    example_shape: tuple[int, ...]
-    to_inputs: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-    """(stored examples, aspects, key) -> what the network takes."""
+    to_inputs: Callable[[DeviceBatch, jax.Array], jax.Array]
+    """(stored examples, random key) -> what the network takes."""
+    muon_kernels: frozenset[str]
     accumulate: int = 1
 
-    def lower(self, state: State, window: StepInputs, length: int) -> jax.stages.Lowered:
-        """A dispatch of `length` steps, for arguments or their shapes. It consumes the state."""
+    def new_state(self, variables: Variables, seed: int, step: int) -> State:
+        """The state at the start of the phase, with only the shapes of the optimiser's state."""
+        params, batch_stats = variables
+        matching(params, list(self.phase.optimizer.lr_multipliers), "lr_multipliers")
+        return State(
+            step=np.int32(step),
+            updates=np.int32(0),
+            key=np.array([0, seed], np.uint32),
+            params=params,
+            batch_stats=batch_stats,
+            optimizer=jax.eval_shape(self._init_optimizer, params),
+            ema=variables if self.phase.ema_decay else None,
+            loss_scale=np.float32(FIRST_LOSS_SCALE),
+        )
 
-        def train(state: State, window: StepInputs) -> tuple[State, jax.Array]:
-            if length == 1:
-                state, report = self._one(state, window)
-                return state, report[None]
-            return jax.lax.scan(lambda s, _: self._one(s, window), state, length=length)
+    def lower_init(self) -> jax.stages.Lowered:
+        """The program that makes the optimiser's first state from the params."""
+        replicated = self.target.replicated
+        params = shapes_of(self.objective.network.shapes[0], replicated)
+        return jax.jit(self._init_optimizer, out_shardings=replicated).lower(params)
 
-        everywhere = self.target.replicated
-        shapes = jax.tree.map(lambda x: shape_of(x, everywhere), state)
-        return jax.jit(train, donate_argnums=0, out_shardings=everywhere).lower(shapes, window)
+    def lower(self, inputs: StepInputs, steps: int) -> jax.stages.Lowered:
+        """The program that takes `steps` steps in one dispatch.
 
-    def _one(self, state: State, window: StepInputs) -> tuple[State, jax.Array]:
-        at = state.step - window.first
-        batch = window.examples
-        if window.rows is not None:
-            batch = jax.tree.map(lambda column: _take(column, window.rows[at]), batch)
-            batch = jax.lax.with_sharding_constraint(batch, self.target.batched)
+        It maps (state, inputs) to the new state and a row of `StepMetrics` for each step, and
+        reuses the buffers of the state that it is given.
+        """
+
+        def train(state: State, inputs: StepInputs) -> tuple[State, jax.Array]:
+            if steps == 1:
+                state, metrics = self._step(state, inputs)
+                return state, metrics[None]
+            return jax.lax.scan(lambda s, _: self._step(s, inputs), state, length=steps)
+
+        replicated = self.target.replicated
+        state = shapes_of(self.new_state(self.objective.network.shapes, 0, 0), replicated)
+        return jax.jit(train, donate_argnums=0, out_shardings=replicated).lower(state, inputs)
+
+    def _trainable(self, params: Weights) -> Weights:
+        return {name: params[name] for name in matching(params, self.phase.trainable, "trainable")}
+
+    def _init_optimizer(self, params: Weights) -> Any:
+        optimizer = transformation(self.phase.optimizer, 1.0, 0, self.muon_kernels)
+        return optimizer.init(self._trainable(params))
+
+    def _step(self, state: State, inputs: StepInputs) -> tuple[State, jax.Array]:
+        at = state.step - inputs.first_step
+        examples = inputs.examples
+        if inputs.rows is not None:
+            examples = jax.tree.map(lambda column: _take(column, inputs.rows[at]), examples)
+            examples = jax.lax.with_sharding_constraint(examples, self.target.batched)
         key = jax.random.fold_in(
             jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step
         )
         augment_key, network_key = jax.random.split(key)
-        values = batch.values.reshape(-1, *self.example_shape)
-        inputs = self.to_inputs(values, batch.aspects, augment_key)
-
-        # A streamed file that turns out unreadable has a negative label, and no weight.
-        shares = (batch.labels >= 0) / jnp.maximum(1, (batch.labels >= 0).sum())
-        if window.class_weights is not None:
-            shares *= window.class_weights[batch.labels]
-        names = matching(state.params, self.phase.trainable, "trainable")
-        trainable = {name: state.params[name] for name in names}
-        gradients, statistics, report = self._gradients(
-            trainable, state, (inputs, batch.labels, shares), network_key
+        batch = LossInputs(
+            inputs=self.to_inputs(examples, augment_key),
+            labels=examples.labels,
+            valid=examples.valid,
+            weights=self.objective.weights(inputs.constants, examples.labels, examples.valid),
         )
-        updated = self._update(state, trainable, gradients, statistics, window.rates[at])
-        return updated._replace(step=state.step + 1), jnp.stack(report)
+        gradients, batch_stats, metrics = self._gradients(
+            state, inputs.constants, batch, network_key
+        )
+        updated = self._update(state, gradients, batch_stats, inputs.learning_rates[at])
+        return updated._replace(step=state.step + 1), jnp.stack(metrics)
 
     def _gradients(
-        self, trainable: Weights, state: State, batch: tuple[jax.Array, ...], key: jax.Array
+        self, state: State, constants: dict[str, Any], batch: LossInputs, key: jax.Array
     ) -> tuple[Weights, Weights, StepMetrics]:
         scale = state.loss_scale if self.target.precision == "float16" else 1.0
 
-        def scaled_loss(trainable: Weights, statistics: Weights, part: Any, key: Any) -> Any:
-            loss, statistics, report = self._loss(state.params | trainable, statistics, part, key)
-            return loss * scale, (statistics, report)
+        def scaled_loss(trainable: Weights, batch_stats: Weights, part: Any, key: Any) -> Any:
+            loss, batch_stats, metrics = self.objective.loss(
+                state.params | trainable, batch_stats, constants, part, key, self.accumulate
+            )
+            return loss * scale, (batch_stats, metrics)
 
-        differentiate = jax.grad(scaled_loss, has_aux=True)
+        trainable, gradient = self._trainable(state.params), jax.grad(scaled_loss, has_aux=True)
         if self.accumulate == 1:
-            total, (statistics, report) = differentiate(trainable, state.statistics, batch, key)
+            total, (batch_stats, metrics) = gradient(trainable, state.batch_stats, batch, key)
         else:
 
-            def add(carry: tuple[Weights, Weights], piece: Any) -> Any:
-                gradients, (statistics, report) = differentiate(trainable, carry[1], *piece)
-                return (jax.tree.map(jnp.add, carry[0], gradients), statistics), report
+            def add(carry: Variables, part: Any) -> Any:
+                gradients, (batch_stats, metrics) = gradient(trainable, carry[1], *part)
+                return (jax.tree.map(jnp.add, carry[0], gradients), batch_stats), metrics
 
-            pieces = jax.tree.map(self._split, batch), jax.random.split(key, self.accumulate)
-            start = jax.tree.map(jnp.zeros_like, trainable), state.statistics
-            (total, statistics), reports = jax.lax.scan(add, start, pieces)
-            report = jax.tree.map(jnp.sum, reports)
-        return jax.tree.map(lambda g: g / scale, total), statistics, report
+            parts = jax.tree.map(self._split, batch), jax.random.split(key, self.accumulate)
+            start = jax.tree.map(jnp.zeros_like, trainable), state.batch_stats
+            (total, batch_stats), metrics = jax.lax.scan(add, start, parts)
+            metrics = jax.tree.map(jnp.sum, metrics)
+        return jax.tree.map(lambda g: g / scale, total), batch_stats, metrics
 
     def _split(self, column: jax.Array) -> jax.Array:
         """Into `accumulate` parts of every n-th example, so that none leaves its device."""
         parts = column.reshape(-1, self.accumulate, *column.shape[1:]).swapaxes(0, 1)
         return jax.lax.with_sharding_constraint(parts, by_step(self.target))
 
-    def _loss(
-        self, params: Weights, statistics: Weights, batch: tuple[jax.Array, ...], key: jax.Array
-    ) -> tuple[jax.Array, Weights, StepMetrics]:
-        inputs, labels, shares = batch
-        settings = self.phase.loss
-
-        def mean_loss(logits: jax.Array) -> jax.Array:
-            return (shares * cross_entropy(logits, labels, settings.label_smoothing)).sum()
-
-        outputs, extras, statistics = self.network.apply(params, statistics, inputs, key, True)
-        logits = to_logits(outputs, self.network.head)
-        loss = mean_loss(logits)
-        correct = (logits.argmax(-1) == labels).sum(dtype=jnp.float32)
-        report = StepMetrics(loss, correct, (labels >= 0).sum(dtype=jnp.float32))
-        if settings.auxiliary and "auxiliary" in extras:
-            loss += settings.auxiliary * mean_loss(
-                to_logits(extras["auxiliary"], self.network.head)
-            )
-        return loss + extras.get("penalty", 0.0) / self.accumulate, statistics, report
-
-    def _update(
-        self, state: State, trainable: Weights, gradients: Weights, statistics: Weights, rate: Any
-    ) -> State:
+    def _update(self, state: State, gradients: Weights, batch_stats: Weights, lr: Any) -> State:
+        trainable = self._trainable(state.params)
         if l2 := self.phase.loss.l2:
             # The gradient of l2 * sum(w**2) / 2, without the pass that would sum the squares.
             names = matching(trainable, self.phase.loss.l2_on, "l2_on")
             gradients = gradients | {name: gradients[name] + l2 * trainable[name] for name in names}
-        rule = transformation(self.phase.optimizer, rate, state.updates)
+        rule = transformation(self.phase.optimizer, lr, state.updates, self.muon_kernels)
         changes, optimizer = rule.update(gradients, state.optimizer, trainable)
         params = state.params | optax.apply_updates(trainable, changes)
-        average = state.average
-        if average is not None:
-            decay = jnp.minimum(self.phase.average, (1 + state.updates) / (10 + state.updates))
-            average = optax.incremental_update((params, statistics), average, 1 - decay)
+        ema = state.ema
+        if ema is not None:
+            decay = jnp.minimum(self.phase.ema_decay, (1 + state.updates) / (10 + state.updates))
+            ema = optax.incremental_update((params, batch_stats), ema, 1 - decay)
         updated = state._replace(
             updates=state.updates + 1,
             params=params,
-            statistics=statistics,
+            batch_stats=batch_stats,
             optimizer=optimizer,
-            average=average,
+            ema=ema,
         )
         if self.target.precision != "float16":
             return updated
@@ -185,7 +201,3 @@ def _take(column: jax.Array, rows: jax.Array) -> jax.Array:
 def by_step(target: Target) -> NamedSharding:
     """For (steps, batch, ...) arrays."""
     return NamedSharding(target.mesh, PartitionSpec(None, "batch"))
-
-
-def shape_of(array: Any, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)

@@ -8,7 +8,8 @@ import numpy as np
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.progress import first_few, progress
+from onchip.core.progress import progress
+from onchip.core.text import first_few
 from onchip.data.folder import Entry, Folder, Tree
 from onchip.data.sources import layout, tars, zips
 from onchip.data.sources.unpack import plain_head, unpacked

@@ -12,7 +12,7 @@ import psutil
 from onchip.core import notes
 from onchip.core.errors import InputError
 from onchip.core.images import ImageClass
-from onchip.core.progress import first_few, format_bytes
+from onchip.core.text import first_few, format_bytes
 from onchip.data.dataset import Dataset, ordered
 from onchip.data.examples import UNLABELLED, Arrays, Examples
 from onchip.data.folder import READ_ERRORS, Folder

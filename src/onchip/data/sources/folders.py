@@ -9,7 +9,7 @@ import numpy as np
 from onchip.core import notes
 from onchip.core.errors import InputError
 from onchip.core.images import ImageClass
-from onchip.core.progress import first_few
+from onchip.core.text import first_few
 from onchip.data import decode
 from onchip.data.dataset import Dataset, Problem, ordered
 from onchip.data.examples import UNLABELLED, Examples, Files, text_id

@@ -12,7 +12,7 @@ import numpy as np
 from onchip.core import notes
 from onchip.core.errors import InputError
 from onchip.core.images import ImageClass
-from onchip.core.progress import first_few
+from onchip.core.text import first_few
 from onchip.data.dataset import Dataset, is_labelled, ordered
 from onchip.data.examples import Examples, Files
 from onchip.data.folder import Entry, Folder, Tree

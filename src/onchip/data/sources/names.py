@@ -13,7 +13,7 @@ from typing import Any
 from onchip.core import notes
 from onchip.core.errors import InputError
 from onchip.core.images import ImageClass
-from onchip.core.progress import first_few
+from onchip.core.text import first_few
 from onchip.data.dataset import Dataset, ordered
 from onchip.data.folder import Folder
 from onchip.data.sources import layout, tree

@@ -6,7 +6,7 @@ import numpy as np
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.progress import first_few
+from onchip.core.text import first_few
 from onchip.data.dataset import Dataset
 from onchip.data.folder import Entry, Folder, Tree
 from onchip.data.sources import (

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.progress import first_few
+from onchip.core.text import first_few
 from onchip.data.sources import layout
 from onchip.data.sources.finder import Finder
 from onchip.data.sources.text import Row

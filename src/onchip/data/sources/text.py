@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.progress import format_bytes
+from onchip.core.text import format_bytes
 from onchip.data.folder import READ_ERRORS, Folder
 
 MAX_TEXT_BYTES = 256_000_000

@@ -15,7 +15,8 @@ from typing import IO, Any
 
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir, replacing
-from onchip.core.progress import format_bytes, progress
+from onchip.core.progress import progress
+from onchip.core.text import format_bytes
 from onchip.data.cache import SPARE_BYTES, locked
 from onchip.data.examples import text_id
 from onchip.data.folder import READ_ERRORS, Folder, Span

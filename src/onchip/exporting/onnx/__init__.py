@@ -11,9 +11,8 @@ import numpy as np
 from onchip.core.errors import InputError
 from onchip.core.extras import optional
 from onchip.data.augment import to_input
-from onchip.models.network import Network
+from onchip.models.network import Network, to_logits
 from onchip.runs.model import Model
-from onchip.training.losses import to_logits
 
 MAX_BYTES = 2_000_000_000
 """A protocol buffer holds no more."""

@@ -46,7 +46,7 @@ class DeviceMonitor:
             self.seconds, self._began = time.perf_counter() - self._began, None
             self._end()
 
-    def testimony(self, placed: Sequence[jax.Device]) -> UsageReport:
+    def report(self, placed: Sequence[jax.Device]) -> UsageReport:
         """The verdict on `placed`, this process's devices that held the step's results."""
         self.stop()
         if strays := [device for device in placed if device not in self.target.devices]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from onchip.core.errors import InputError
 from onchip.core.images import ImageClass, Preprocess
 from onchip.core.notes import note
-from onchip.core.progress import first_few
+from onchip.core.text import first_few
 from onchip.data.dataset import Dataset
 from onchip.data.sources.names import names_from, titled
 from onchip.models.pretrained.source import unnamed_classes

@@ -1,9 +1,20 @@
-"""Numbers as people read them, and CSV files in which users' text stays text."""
+"""Numbers and lists as people read them, and CSV files in which users' text stays text."""
 
 import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+
+
+def format_bytes(size: float) -> str:
+    """A number of bytes, for people."""
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def first_few(names: list[str], limit: int = 5) -> str:
+    """The first few of `names`, and how many more there are."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
 
 
 def duration(seconds: float) -> str:

@@ -1,9 +1,13 @@
-"""Where a run's time goes."""
+"""What the parts of one attempt at a run share: its hosts, its signals and its clock."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator
 from typing import Literal, get_args
+
+from onchip.distributed.group import ProcessGroup
+from onchip.training.signals import Signals
 
 Activity = Literal[
     "startup",
@@ -19,12 +23,12 @@ Activity = Literal[
 
 
 class Clock:
-    """Charges every moment since `started` to exactly one activity."""
+    """Counts every moment since `started`, by default now, under exactly one activity."""
 
-    def __init__(self, started: float) -> None:
+    def __init__(self, started: float | None = None) -> None:
         self._spent: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
         self._activity: Activity = "startup"
-        self._since = started
+        self._since = time.perf_counter() if started is None else started
 
     @contextlib.contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
@@ -35,14 +39,14 @@ class Clock:
             self.switch(previous)
 
     def switch(self, activity: Activity) -> Activity:
-        """Returns the activity that this ends."""
+        """Start counting under `activity`, and return the one before."""
         now, previous = time.perf_counter(), self._activity
         self._spent[previous] += now - self._since
         self._activity, self._since = activity, now
         return previous
 
     def spent(self) -> dict[Activity, float]:
-        """It changes nothing, so the checkpoint thread may ask too."""
+        """Seconds by activity. It changes nothing, so the checkpoint thread may call it."""
         spent, activity = dict(self._spent), self._activity
         spent[activity] += time.perf_counter() - self._since
         return spent
@@ -54,3 +58,15 @@ class Clock:
 
     def total(self) -> float:
         return sum(self.spent().values())
+
+
+@dataclasses.dataclass
+class TrainContext:
+    clock: Clock = dataclasses.field(default_factory=Clock)
+    group: ProcessGroup = dataclasses.field(default_factory=ProcessGroup)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """The notes and warnings printed so far, which go into the run's record."""
+    signals: Signals = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.signals = Signals(self.group)

@@ -1,0 +1,126 @@
+"""Puts batches of examples on the devices, from background threads."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import jax
+import numpy as np
+
+from onchip.data.store import Rows
+from onchip.hardware.chips import memory_bytes
+from onchip.hardware.target import Target
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+PREFETCH = 3
+RESIDENT_SHARE = 0.2
+"""The largest share of a device's memory that one split may take."""
+
+
+class ExampleSource(Protocol):
+    """A store of pixels, or of the features computed from one."""
+
+    @property
+    def kind(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def labels(self) -> np.ndarray: ...
+    def __len__(self) -> int: ...
+    def read(self, rows: np.ndarray) -> Rows: ...
+
+
+class DeviceBatch(NamedTuple):
+    values: Any
+    """One flat row for each example: a TPU would pad an image's small last axes many times over."""
+    labels: Any
+    aspects: Any
+    """Each original image's width over its height."""
+    valid: Any
+    """False for a streamed file that turned out to be unreadable."""
+
+
+def value_type(source: ExampleSource) -> np.dtype:
+    return np.dtype(np.float32 if source.kind == "features" else np.uint8)
+
+
+def size_in_bytes(source: ExampleSource) -> int:
+    return len(source) * math.prod(source.shape) * value_type(source).itemsize
+
+
+def fits_on_device(source: ExampleSource, target: Target) -> bool:
+    """Whether to keep all of `source` on each device, instead of copying it batch by batch."""
+    if source.kind == "stream" or not target.replicated.is_fully_addressable:
+        return False
+    if target.platform == "cpu":
+        return source.kind != "cache"  # The cache is memory-mapped, so a copy would gain nothing.
+    return size_in_bytes(source) <= RESIDENT_SHARE * memory_bytes(target)
+
+
+def read_batch(source: ExampleSource, rows: np.ndarray) -> DeviceBatch:
+    values, *rest = source.read(rows)
+    return DeviceBatch(values.reshape(len(rows), -1), *rest)
+
+
+def put_batch(source: ExampleSource, rows: np.ndarray, target: Target) -> DeviceBatch:
+    """A batch sharded over the devices. Each host reads only the rows for its own devices."""
+    sharding = target.batched
+    shards: list[Any] = list(sharding.addressable_devices_indices_map(rows.shape).values())
+    local = read_batch(source, np.concatenate([rows[shard] for shard in sorted(shards)]))
+    return jax.tree.map(lambda part: jax.make_array_from_process_local_data(sharding, part), local)
+
+
+def batch_shapes(source: ExampleSource, count: int, sharding: jax.sharding.Sharding) -> DeviceBatch:
+    def column(dtype: Any, *sides: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count, *sides), dtype, sharding=sharding)
+
+    return DeviceBatch(
+        values=column(value_type(source), math.prod(source.shape)),
+        labels=column(source.labels.dtype, *source.labels.shape[1:]),
+        aspects=column(np.float32),
+        valid=column(np.bool_),
+    )
+
+
+def shapes_of(tree: Any, sharding: jax.sharding.Sharding) -> Any:
+    """The shapes and types of a tree of arrays, for compiling a program that takes them."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def to_device(tree: Any, sharding: jax.sharding.Sharding) -> Any:
+    """Copy arrays to the devices. Without a copy, a step on a CPU would write to the originals."""
+    copies = jax.tree.map(np.array, tree)
+    if sharding.is_fully_addressable:
+        return jax.device_put(copies, sharding)
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), copies)
+
+
+def to_host(tree: Any) -> Any:
+    """Copy arrays to NumPy. Views would not do: the next step reuses the device's buffers."""
+    for leaf in jax.tree.leaves(tree):
+        leaf.copy_to_host_async()
+    return jax.tree.map(np.array, tree)
+
+
+@contextlib.contextmanager
+def prefetch(work: Callable[[T], U], items: Iterable[T]) -> Iterator[Iterator[Future[U]]]:
+    """Yield futures of `work` on each item in turn, with the next few always under way."""
+
+    def futures() -> Iterator[Future[U]]:
+        queue: collections.deque[Future[U]] = collections.deque()
+        for item in items:
+            queue.append(pool.submit(work, item))
+            if len(queue) > PREFETCH:
+                yield queue.popleft()
+        yield from queue
+
+    pool = ThreadPoolExecutor(2, thread_name_prefix="onchip-prefetch")
+    try:
+        yield futures()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,269 @@
+"""From a `TrainConfig` to a `TrainSetup`: opens the data and the model, and resolves the recipe."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onchip.config import IN_MEMORY, TrainConfig
+from onchip.core.errors import InputError, suggest
+from onchip.core.files import cache_root
+from onchip.core.images import ImageClass, Preprocess
+from onchip.core.notes import note, say, warn
+from onchip.core.validation import from_dict
+from onchip.data.dataset import Dataset
+from onchip.data.prepare import Prepared, prepare
+from onchip.data.sources import open_data
+from onchip.hardware.target import Target
+from onchip.models.keras import KERAS, is_keras_model
+from onchip.models.keras.assume import KerasHints
+from onchip.models.loading import FLAX, LoadedModel, load_model, refuse_hints, with_classes
+from onchip.models.registry import ARCHITECTURES
+from onchip.recipes import load, resolve
+from onchip.recipes.recipe import Input, ModelChoice, Recipe
+from onchip.runs.model import Model, ModelCard
+from onchip.runs.record import RunRecord
+from onchip.training.context import Clock
+from onchip.training.setup import TrainSetup
+
+
+def build_setup(
+    config: TrainConfig,
+    target: Target,
+    clock: Clock | None = None,
+    *,
+    earlier: RunRecord | None = None,
+    prepare: Callable[..., Prepared] = prepare,
+) -> TrainSetup:
+    """Make every choice that precedes training.
+
+    Args:
+        config: The user's settings.
+        target: The devices and the precision.
+        clock: Counts the time spent on the data.
+        earlier: The record of the run being resumed, whose stored choices are used again.
+        prepare: Decodes and splits the data. A dry run passes one that decodes nothing.
+
+    Returns:
+        The setup. Its target has fewer devices if a resumed run's batch does not divide over all.
+    """
+    clock = clock or Clock()
+
+    @functools.cache
+    def data() -> Dataset:
+        with clock.doing("data"):
+            return _open(config.data, config)
+
+    init_model, dataset = _load_init_model(config, data, earlier), data()
+    if earlier:
+        name, recipe = earlier["recipe"], from_dict(Recipe, earlier["settings"], "run.json")
+        target = _devices_that_divide(target, recipe, config.accumulate)
+    else:
+        name = config.recipe_name or _choose_recipe(dataset, config, init_model, target)
+        recipe = _resolve(load.load(config.recipe or name), config, init_model, target)
+    if recipe.model.pretrained and not init_model:
+        init_model = load_model(recipe.model.pretrained)
+    inherited = init_model.model.card.preprocess if init_model else None
+    preprocess = resolve.preprocess_for(recipe.input, dataset.image_shape, inherited)
+    with clock.doing("data"):
+        prepared = _prepare(prepare, dataset, preprocess, recipe, config)
+    card, start = _model(recipe, prepared.classes, preprocess, init_model)
+    setup = TrainSetup(
+        config=config,
+        recipe_name=name,
+        recipe=recipe,
+        card=card,
+        data=prepared,
+        target=target,
+        init_model=init_model,
+        start=None if config.from_scratch else start,
+    )
+    if any(phase.inputs == "features" for phase in recipe.phase):
+        with clock.doing("data"):
+            setup.plain_stores  # noqa: B018 (decodes them now, before the run's folder is written)
+    return setup
+
+
+def _open(data: Any, config: TrainConfig) -> Dataset:
+    if isinstance(data, Dataset):
+        return data
+    return open_data(data, classes=config.classes, cache=cache_root(config.cache))
+
+
+def _load_init_model(
+    config: TrainConfig, data: Callable[[], Dataset], earlier: RunRecord | None = None
+) -> LoadedModel | None:
+    """The weights that --model names, if it names any.
+
+    A resumed run that came from Keras gets the card alone: its checkpoint has the weights.
+    """
+    if earlier and earlier.get("imported"):
+        card = from_dict(ModelCard, earlier["imported"], "run.json: imported")
+        return LoadedModel(Model(card, {}, {}), imported=True)
+    hints = KerasHints(
+        pixels=config.pixels,
+        classes=config.model_classes,
+        config=config.model_config,
+        purpose="train",
+        data=data,
+        recipe=config.recipe if isinstance(config.recipe, str) else None,
+        size=config.image_size,
+        unfreeze=bool(config.fine_tune or config.from_scratch),
+        seed=config.seed or 0,
+    )
+    name = config.model_name
+    if is_keras_model(config.model):
+        return load_model(config.model, hints)
+    if name is None or name == IN_MEMORY or name in ARCHITECTURES:
+        refuse_hints(hints, "this one")
+        return None
+    try:
+        return load_model(name, hints)
+    except InputError as error:
+        if not name.replace("-", "_").isidentifier() or f"{name} does not exist" not in error.cause:
+            raise
+        raise InputError(f"There is no model {name!r}.", suggest(name, ARCHITECTURES)) from None
+
+
+def with_imported_weights(setup: TrainSetup) -> TrainSetup:
+    """Read a Keras model again, for a resumed run that was stopped before its first checkpoint."""
+    if not (setup.start and setup.init_model and setup.init_model.imported):
+        return setup
+    config, card = setup.config, setup.card
+    if (loaded := _load_init_model(config, lambda: _open(config.data, config))) is None:
+        raise InputError("The run has no checkpoint yet.", "Pass its Keras model again as model=.")
+    return dataclasses.replace(
+        setup, start=_model(setup.recipe, card.classes, card.preprocess, loaded)[1]
+    )
+
+
+def _choose_recipe(
+    dataset: Dataset, config: TrainConfig, init_model: LoadedModel | None, target: Target
+) -> str:
+    name, reason = resolve.choose(dataset, config, target.platform)
+    # The recipes for small images are tuned to their own layers, and a module may need its size.
+    own_size = config.model_name == IN_MEMORY and dataset.image_shape
+    if config.model_name and (name != "photos-scratch" or own_size):
+        name, reason = "any-model", "--model brings layers of its own"
+    if init_model and not config.from_scratch:
+        name, reason = "finetune", "training starts from existing weights"
+        if init_model.run and (own := init_model.run.record()["recipe"]) in load.names():
+            name, reason = own, f"{init_model.run.path} was trained with it"
+    if init_model and (init_model.recipe or init_model.model.card.architecture == KERAS):
+        name, reason = init_model.recipe or KERAS, "the model came from Keras"
+    say(f"Recipe: {name}, because {reason}.")
+    return name
+
+
+def _resolve(
+    recipe: Recipe, config: TrainConfig, init_model: LoadedModel | None, target: Target
+) -> Recipe:
+    """The recipe with every flag and automatic choice written into it."""
+    recipe = resolve.apply_config(recipe, config, target.platform)
+    if config.loss and any(phase.loss.label_smoothing for phase in recipe.phase):
+        note("The recipe's label_smoothing is not applied, because loss= replaces its loss.")
+    model, wanted = recipe.model, recipe.input
+    if init_model:
+        model, wanted = ModelChoice(pretrained=config.model_name), Input()
+    elif config.model_name and config.model_name != model.architecture:
+        model = ModelChoice(
+            architecture=FLAX if config.model_name == IN_MEMORY else config.model_name
+        )
+    if (config.from_scratch or not model.pretrained) and recipe.phase[0].inputs == "features":
+        raise InputError(
+            "This recipe fits a classifier on frozen features, which needs trained weights.",
+            "Leave out --recipe to train from scratch, or give --model pretrained weights.",
+        )
+    if config.image_size is not None:
+        wanted = dataclasses.replace(wanted, size=config.image_size)
+    recipe = dataclasses.replace(recipe, model=model, input=wanted)
+    return resolve.round_batch_sizes(recipe, len(target.devices), config.accumulate)
+
+
+def _devices_that_divide(target: Target, recipe: Recipe, accumulate: int) -> Target:
+    """A resumed run keeps its batch size, so it may have to leave devices out."""
+    sizes = [phase.batch_size for phase in recipe.phase]
+    for count in range(len(target.devices), 0, -1):
+        if all(size % (count * accumulate) == 0 for size in sizes):
+            break
+    else:
+        raise InputError(
+            f"--accumulate {accumulate} does not divide this run's batch size of {sizes[-1]}.",
+            "Choose a number that does.",
+        )
+    if count == len(target.devices):
+        return target
+    if len({device.process_index for device in target.devices}) > 1:
+        raise InputError(
+            f"This run's batch size of {sizes[-1]} does not divide over all the hosts' devices.",
+            "Resume with other --hosts or --devices.",
+        )
+    message = (
+        f"Only {count} of {len(target.devices)} devices are used, because this run's batch size "
+        f"of {sizes[-1]} does not divide over more."
+    )
+    note(message)
+    return dataclasses.replace(
+        target, devices=target.devices[:count], notes=(*target.notes, message)
+    )
+
+
+def _prepare(
+    prepare: Callable[..., Prepared],
+    dataset: Dataset,
+    preprocess: Preprocess,
+    recipe: Recipe,
+    config: TrainConfig,
+) -> Prepared:
+    validation = recipe.validation
+    val = config.val if isinstance(config.val, float | None) else _open(config.val, config)
+    own = val is None and "val" not in dataset.splits and validation.fraction is not None
+    return prepare(
+        dataset,
+        preprocess,
+        val=validation.fraction if own else val,
+        pick=validation.pick if own else "stratified",
+        need_val=validation.keep_best or validation.calibrate,
+        augment=recipe.augment if any(p.inputs == "pixels" for p in recipe.phase) else None,
+        seed=recipe.seed,
+        group_by=config.group_by,
+        strict=config.strict,
+        cache=config.cache,
+    )
+
+
+def _model(
+    recipe: Recipe,
+    classes: tuple[ImageClass, ...],
+    preprocess: Preprocess,
+    init_model: LoadedModel | None,
+) -> tuple[ModelCard, Model | None]:
+    if init_model:
+        card = dataclasses.replace(init_model.model.card, preprocess=preprocess, temperature=1.0)
+        start = with_classes(dataclasses.replace(init_model.model, card=card), classes, recipe.seed)
+        return start.card, start
+    choice = recipe.model
+    card = ModelCard(
+        architecture=str(choice.architecture),
+        options=choice.options,
+        head=choice.two_class_head if len(classes) == 2 else "logits",
+        classes=classes,
+        preprocess=preprocess,
+    )
+    return card, None
+
+
+def split_ids(setup: TrainSetup) -> dict[str, np.ndarray]:
+    """The image ids of each split. `train` also has those that the initial weights trained on."""
+    ids = {split: store.ids() for split, store in setup.stores.items()}
+    if setup.start and setup.init_model and (earlier := setup.init_model.run):
+        inherited, split = earlier.splits()["train"], setup.result_split
+        if seen := int(np.isin(ids[split], inherited).sum()):
+            warn(
+                f"{earlier.path} was trained on {seen:,} of the {len(ids[split]):,} "
+                f"{split} images, so the result will look better than it is."
+            )
+        ids["train"] = np.union1d(ids["train"], inherited)
+    return ids

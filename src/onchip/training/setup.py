@@ -1,0 +1,171 @@
+"""What a run trains: the recipe, model, data and devices, and each phase bound to them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import numpy as np
+
+from onchip.config import TrainConfig
+from onchip.core.images import Preprocess
+from onchip.data.augment import augmented, to_input
+from onchip.data.batches import DeviceBatch, ExampleSource
+from onchip.data.prepare import Prepared
+from onchip.data.store import Store
+from onchip.hardware.target import Target
+from onchip.inference.evaluate import Evaluator
+from onchip.models.layers import fit_whitening
+from onchip.models.loading import LoadedModel, network_builder
+from onchip.models.network import TRAINING_PASSES, Network, forward_flops
+from onchip.ops.context import Compute
+from onchip.recipes.recipe import Recipe
+from onchip.runs.model import Model, ModelCard, Variables
+from onchip.tasks import Task, task_of
+from onchip.training.loader import DeviceLoader
+from onchip.training.objective import Objective, call_user_function
+from onchip.training.optim import hidden_kernels
+from onchip.training.schedule import PhaseSchedule, schedule_phases
+from onchip.training.step import TrainStep
+
+LONG_DISPATCH = 32
+SHORT_STEP_FLOPS = {"cpu": 1e9, "gpu": 5e10, "tpu": 5e10}
+"""A step with less work than this takes little longer than dispatching it."""
+WHITENING_PIXELS = 400_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainSetup:
+    config: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    recipe_name: str = ""
+    recipe: Recipe
+    """With the config's settings and every automatic choice written into it."""
+    card: ModelCard
+    data: Prepared
+    target: Target
+    init_model: LoadedModel | None = None
+    """The pretrained model or earlier run that `--model` names, as it was stored."""
+    start: Model | None = None
+    """The weights to start from, with the data's classes. None to draw new ones."""
+
+    @property
+    def stores(self) -> Mapping[str, Store]:
+        """The labelled splits: train, and val, test or both."""
+        return self.data.stores
+
+    @functools.cached_property
+    def plain_stores(self) -> Mapping[str, Store]:
+        """`stores`, with the training images at the input size instead of enlarged for cropping."""
+        return {**self.stores, "train": self.data.plain_train()}
+
+    @property
+    def monitored_split(self) -> str:
+        """The split that is scored during training. If it is test, nothing is chosen by it."""
+        return "val" if "val" in self.stores else "test"
+
+    @property
+    def result_split(self) -> str:
+        return "test" if "test" in self.stores else "val"
+
+    @functools.cached_property
+    def task(self) -> Task:
+        return task_of(self.card)
+
+    @functools.cached_property
+    def network_for(self) -> Callable[[Compute], Network]:
+        return network_builder(self.card, self.config.model)
+
+    @functools.cached_property
+    def network(self) -> Network:
+        return self.network_for(Compute.on(self.target))
+
+    @functools.cached_property
+    def forward_flops(self) -> int:
+        return forward_flops(self.network_for(Compute(plain=True)), self.card.preprocess.shape)
+
+    @functools.cached_property
+    def schedules(self) -> list[PhaseSchedule]:
+        return schedule_phases(self.recipe.phase, len(self.stores["train"]), self.config.max_steps)
+
+    def initial_variables(self) -> Variables:
+        if self.start:
+            self.network.check_fit(self.start.params, self.start.state)
+            return self.start.params, self.start.state
+        params, state = self.network.init(self.recipe.seed)
+        return params, fit_whitening(state, self._sample)
+
+    def _sample(self) -> np.ndarray:
+        """Normalised images, evenly spaced through the training set."""
+        train, preprocess = self.stores["train"], self.card.preprocess
+        count = min(len(train), 1 + WHITENING_PIXELS // (train.shape[0] * train.shape[1]))
+        pixels = train.read(np.linspace(0, len(train) - 1, count, dtype=np.int64)).pixels
+        return (pixels - np.array(preprocess.mean)) / np.array(preprocess.std)
+
+    def on_pixels(self, schedule: PhaseSchedule) -> "PhaseSetup":
+        return PhaseSetup(self, schedule, self.network, self.stores, self.card.preprocess)
+
+
+@dataclasses.dataclass(frozen=True)
+class PhaseSetup:
+    """One phase, with the network that it trains and the examples that it trains on."""
+
+    setup: TrainSetup
+    schedule: PhaseSchedule
+    network: Network
+    sources: Mapping[str, ExampleSource]
+    preprocess: Preprocess | None
+    """None if the examples are features."""
+    muon_kernels: frozenset[str] | None = None
+    """Set by a resume, which keeps the choice that its checkpoint was made with."""
+
+    @functools.cached_property
+    def step(self) -> TrainStep:
+        setup, phase, kernels = self.setup, self.schedule.phase, self.muon_kernels
+        if kernels is None:
+            kernels = hidden_kernels(self.network, setup.card.outputs)
+        return TrainStep(
+            phase=phase,
+            objective=Objective(setup.task, self.network, phase.loss, setup.config.loss),
+            target=setup.target,
+            to_inputs=self._training_inputs,
+            muon_kernels=kernels,
+            accumulate=setup.config.accumulate if self.preprocess else 1,
+        )
+
+    @functools.cached_property
+    def loader(self) -> DeviceLoader:
+        setup, train = self.setup, self.sources["train"]
+        constants = self.step.objective.constants(train.labels)
+        return DeviceLoader(train, self.schedule, setup.target, setup.recipe.seed, constants)
+
+    @functools.cached_property
+    def evaluator(self) -> Evaluator:
+        held_out = (source for split, source in self.sources.items() if split != "train")
+        return Evaluator(self.network, self.preprocess, self.setup.target, max(held_out, key=len))
+
+    def dispatch_lengths(self) -> list[int]:
+        """The numbers of steps for which a program is compiled. The last is always 1."""
+        schedule, target = self.schedule, self.setup.target
+        on_pixels = self.preprocess is not None
+        convolves = on_pixels and any(shape.ndim == 4 for shape in self.network.shapes[0].values())
+        # A CPU runs convolutions slower inside a loop.
+        if (target.platform == "cpu" and convolves) or not self.loader.resident:
+            return [1]
+        flops = self.setup.forward_flops * TRAINING_PASSES * schedule.phase.batch_size * on_pixels
+        length = min(LONG_DISPATCH, schedule.next_evaluation(schedule.first) - schedule.first)
+        short = flops / len(target.devices) < SHORT_STEP_FLOPS[target.platform]
+        return [length, 1] if short and length >= 4 else [1]
+
+    def lower(self, steps: int | None = None) -> jax.stages.Lowered:
+        """The program for a dispatch of `steps` steps; by default the one that runs most."""
+        return self.step.lower(self.loader.shapes(), steps or max(self.dispatch_lengths()))
+
+    def _training_inputs(self, batch: DeviceBatch, key: jax.Array) -> jax.Array:
+        values = batch.values.reshape(-1, *self.sources["train"].shape)
+        if self.preprocess is None:
+            return values
+        if callable(augment := self.setup.config.augment):
+            images = values.astype(np.float32)
+            images = call_user_function("augment", augment, images, key, images.shape)
+            return to_input(images, self.preprocess)
+        return augmented(values, batch.aspects, key, self.setup.recipe.augment, self.preprocess)
