@@ -49,7 +49,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Commands load on first use: most of them import JAX, which takes a second.
-    if name in __all__:
+    if name in (*__all__, "cache", "load", "review", "serve"):
         module = "training.callbacks" if name == "Callback" else f"api.{name}"
         return getattr(importlib.import_module(f"onchip.{module}"), name)
     raise AttributeError(f"module 'onchip' has no attribute {name!r}")

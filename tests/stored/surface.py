@@ -212,9 +212,11 @@ def _snapshot():
     results = {}
     for name in RESULTS:
         assert not unavailable(name), unavailable(name)
-        with tempfile.TemporaryDirectory() as folder:
-            with contextlib.chdir(shutil.copytree(STORED, Path(folder, "copy"))):
-                status, printed = result(name)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.chdir(shutil.copytree(STORED, Path(folder, "copy"))),
+        ):
+            status, printed = result(name)
         results[name] = {"exit_status": status, **keys(printed)}
     return {
         "functions": functions(),

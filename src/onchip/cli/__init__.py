@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib.util
 import io
 import sys
 import threading
@@ -38,6 +39,9 @@ for command in (
     train.recipe,
 ):
     app.command()(command)
+for name in ("review", "serve", "cache"):
+    if importlib.util.find_spec(f"onchip.cli.{name}"):
+        app.command()(getattr(importlib.import_module(f"onchip.cli.{name}"), name))
 app.add_typer(tpu.tpu, name="tpu")
 
 
