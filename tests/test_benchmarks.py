@@ -16,7 +16,8 @@ from helpers import stripes_file
 from benchmarks import accuracy, datasets, processes, steps
 from benchmarks.__main__ import main
 from benchmarks.cases import CASES
-from benchmarks.contestants.with_onchip import Pixels, job_for
+from benchmarks.contestants.with_onchip import job_for
+from onchip.data.store import memory_store
 
 
 def test_steps_reports_onchip_and_names_an_absent_peer(tmp_path, monkeypatch, capsys):
@@ -68,7 +69,7 @@ def test_pytorch_has_the_same_number_of_weights(name):
     pytest.importorskip("torchvision")
     from benchmarks.contestants.torch_models import model_for
 
-    ours = job_for(case.settings(), Pixels(*case.examples(1)), case.classes, "cpu").network
+    ours = job_for(case.settings(), memory_store(*case.examples(1)), case.classes, "cpu").network
     with torch.device("cpu" if case.small else "meta"):
         theirs = model_for(case.settings(), case.shape, case.classes)
     assert sum(w.numel() for w in theirs.parameters()) == sum(

@@ -4,8 +4,6 @@ import dataclasses
 from types import SimpleNamespace
 from typing import get_args
 
-from onchip.training.fit import Speed
-
 from onchip.benchmarking import results
 from onchip.benchmarking.trials import TimeToAccuracy, Trial
 from onchip.hardware import monitors
@@ -14,6 +12,7 @@ from onchip.recipes import load
 from onchip.runs import formats
 from onchip.training import receipt
 from onchip.training.context import Activity
+from onchip.training.receipt import Speed
 
 H100, V5E = "NVIDIA H100 80GB HBM3", "TPU v5 lite"
 PLATFORMS = {"cpu": "cpu", H100: "gpu", V5E: "tpu"}

@@ -3,15 +3,15 @@ import pytest
 from benchmarking.documents import H100, V5E, devices, run_folder, seconds, stretch
 from hypothesis import given
 from hypothesis import strategies as st
-from onchip.training.fit import Speed
 
 from onchip.hardware import monitors
 from onchip.hardware.target import Target
 from onchip.reporting import summary
 from onchip.runs.folder import RunFolder
 from onchip.runs.writer import RunWriter
-from onchip.training import clock, receipt
-from onchip.training.callbacks import Evaluated, PhaseStarted, Trained
+from onchip.training import context, receipt
+from onchip.training.callbacks import EvalMetrics, PhaseInfo, TrainMetrics
+from onchip.training.receipt import Speed
 from onchip.training.recorder import RunRecorder
 
 
@@ -106,16 +106,16 @@ def test_no_price_no_cost(tmp_path):
 
 
 class Process:
-    """A journal whose clock moves only when told."""
+    """A recorder whose clock moves only when told."""
 
     def __init__(self, monkeypatch, path, record, step, usd):
         self.now, self.placed = 0.0, False
-        monkeypatch.setattr(clock, "time", self)
-        self.clock = clock.Clock(0.0)
+        monkeypatch.setattr(context, "time", self)
+        self.clock = context.Clock(0.0)
         price = {"usd_per_hour": usd, "source": "--price"}
-        self.journal = RunRecorder(RunWriter(path), record, step, self.clock, self.describe, price)
+        self.recorder = RunRecorder(RunWriter(path), record, step, self.clock, self, price)
         span = {"step": step, "first_step": 0, "last_step": 99}
-        self.journal.listen(PhaseStarted(**span, epochs=1, batch_size=8, inputs="pixels"))
+        self.recorder.start_phase(PhaseInfo(**span, epochs=1, batch_size=8, inputs="pixels"))
 
     def perf_counter(self):
         return self.now
@@ -130,24 +130,34 @@ class Process:
     def step(self, step, time):
         self.placed = True
         self.spend("steps", time)
-        figures = {"epoch": 1.0, "loss": 1.0, "accuracy": 0.5, "rate": 0.1, "images_per_s": 1.0}
-        self.journal.listen(Trained(step=step, **figures))
+        figures = {
+            "epoch": 1.0,
+            "loss": 1.0,
+            "metrics": {"accuracy": 0.5},
+            "lr": 0.1,
+            "images_per_s": 1.0,
+        }
+        self.recorder.log(TrainMetrics(step=step, **figures))
 
 
-def test_killed_and_stillborn_processes_are_paid_for(tmp_path, monkeypatch):
+def test_attempts_that_were_killed_or_took_no_step_are_paid_for(tmp_path, monkeypatch):
     record = {"receipt": None}
     killed = Process(monkeypatch, tmp_path, record, 0, usd=3600)
     for step in range(1, 6):
         killed.step(step, 2)  # Only the first of these reaches the record.
-    stillborn = Process(monkeypatch, tmp_path, record, 2, usd=7200)
-    stillborn.spend("compile", 5)
-    stillborn.journal.update(status="interrupted")
+    no_steps = Process(monkeypatch, tmp_path, record, 2, usd=7200)
+    no_steps.spend("compile", 5)
+    no_steps.recorder.update(status="interrupted")
     last = Process(monkeypatch, tmp_path, record, 2, usd=360)
     for step in range(3, 8):
         last.step(step, 4)
     last.spend("evaluation", 10)
-    last.journal.listen(Evaluated(step=7, epoch=1.0, split="val", loss=1.0, accuracy=1.0))
-    last.journal.update(status="finished")
+    last.recorder.log(
+        EvalMetrics(
+            step=7, epoch=1.0, split="val", loss=1.0, metrics={"accuracy": 1.0}, variables=None
+        )
+    )
+    last.recorder.update(status="finished")
 
     assert record["timing"]["total_s"] == 10 + 5 + 30
     assert record["cost"]["usd"] == pytest.approx(10 * 1 + 5 * 2 + 30 * 0.1)

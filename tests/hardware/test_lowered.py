@@ -9,7 +9,6 @@ from hardware.jobs import job_for, needs_libtpu
 from onchip.hardware import compile_cache
 from onchip.hardware.target import Target
 from onchip.planning.tpu_topology import tpu_topology
-from onchip.training.memory import lowered_step
 
 RECIPE = """
 [model]
@@ -29,7 +28,7 @@ schedule = { rate = 0.05 }
 
 def lower(target, folder, **options):
     setup = job_for(target, folder, RECIPE, **options)
-    return lowered_step(setup.on_pixels(setup.schedules[0]))
+    return setup.on_pixels(setup.schedules[0]).lower()
 
 
 @pytest.fixture(

@@ -6,23 +6,21 @@ import jax
 import numpy as np
 import pytest
 from hardware.jobs import job_for, needs_libtpu
-from onchip.training.assemble import assemble
 from PIL import Image
 from typer.testing import CliRunner
 
 import onchip
 from onchip.cli import app
-from onchip.config import Inputs
+from onchip.config import TrainConfig
 from onchip.data.sources.builtin import KNOWN
 from onchip.hardware import chips
 from onchip.hardware.target import Target
 from onchip.planning.dry_run import BUILT_IN, dry_run
 from onchip.planning.forecast import forecast
 from onchip.planning.tpu_topology import tpu_topology
-from onchip.recipes.resolve import Flags
 from onchip.training import memory
-from onchip.training.context import Clock
 from onchip.training.memory import BatchSizeFinder
+from onchip.training.prepare import build_setup
 
 
 @pytest.fixture
@@ -101,10 +99,10 @@ def test_the_outline_is_what_train_makes_and_decodes_nothing(stand_in, photos, m
     def sizes(setup):
         return {split: (len(s), s.shape, s.kind) for split, s in setup.stores.items()}
 
-    inputs, flags = Inputs(photos, None, None, None, False, None), Flags(from_scratch=True)
-    real = assemble(inputs, flags, stand_in, Clock(0)).setup
+    config = TrainConfig(data=photos, from_scratch=True)
+    real = build_setup(config, stand_in)
     monkeypatch.delattr(Image.Image, "load")
-    setup = dry_run(inputs, flags, stand_in).setup
+    setup = dry_run(config, stand_in)
     assert (sizes(setup), setup.recipe, setup.card) == (sizes(real), real.recipe, real.card)
 
 
@@ -116,8 +114,8 @@ def test_weights_are_never_downloaded(stand_in, photos, monkeypatch, tmp_path):
 
 
 def test_built_in_data_needs_no_download_and_gets_its_usual_recipe(stand_in):
-    parts = dry_run(Inputs("cifar10", None, None, None, False, None), Flags(), stand_in)
-    assert (parts.recipe_name, len(parts.setup.stores["train"])) == ("cifar10-94", 50_000)
+    setup = dry_run(TrainConfig(data="cifar10"), stand_in)
+    assert (setup.recipe_name, len(setup.stores["train"])) == ("cifar10-94", 50_000)
     assert set(BUILT_IN) == {name for name, known in KNOWN.items() if known.addresses}
 
 

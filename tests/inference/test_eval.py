@@ -114,7 +114,7 @@ def test_against_names_the_images_on_which_two_devices_differ(brightest, folders
         }
         return real(type(model)(model.card, params, {}), *rest)
 
-    real, data = predictor.answer, folders(cat="cc", dog="d")
+    real, data = predictor.evaluate_model, folders(cat="cc", dog="d")
     same = score(brightest, data, against="cpu")["against"]
     assert (same["same"], same["count"], same["largest_difference"]) == (3, 3, 0)
     monkeypatch.setattr(predictor, "evaluate_model", with_dog_and_fox_swapped)

@@ -43,13 +43,13 @@ def test_a_run_from_a_file_resumes_and_reopens_without_it(keras, scrambled, tmp_
     assert (whole["recipe"], whole["classes"]) == ("keras", ["0", "1", "2"])
     assert whole["result"]["accuracy"] == 1
 
-    def listen(journal, event):
+    def log(recorder, event):
         if len(RunFolder(out).checkpoints()) >= checkpoints:
             raise OSError(28, "No space left")
         time.sleep(0.01)  # A thread writes them.
 
     out = tmp_path / "run"
-    monkeypatch.setattr(RunRecorder, "listen", listen)
+    monkeypatch.setattr(RunRecorder, "log", log)
     for checkpoints in (0, 1):  # noqa: B007
         with pytest.raises(onchip.OnchipError, match="No space"):
             onchip.train(DATA, out=out, **options)

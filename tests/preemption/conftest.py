@@ -31,16 +31,16 @@ def at_step():
     """Within the block, call `action` once, when training reports `step`."""
 
     @contextlib.contextmanager
-    def block(step, action, kind="Trained"):
-        listen, waiting = RunRecorder.listen, [action]
+    def block(step, action, kind="TrainMetrics"):
+        log, waiting = RunRecorder.log, [action]
 
-        def listen_and_act(journal, event):
-            listen(journal, event)
+        def log_and_act(recorder, event):
+            log(recorder, event)
             if waiting and type(event).__name__ == kind and event.step >= step:
                 waiting.pop()()
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(RunRecorder, "listen", listen_and_act)
+            patch.setattr(RunRecorder, "log", log_and_act)
             yield
         assert not waiting
 
@@ -51,7 +51,7 @@ def at_step():
 def stop(at_step):
     """Call `train`, send it a real signal at `step`, and return the error that it raises."""
 
-    def stopped(train, step, number=signal.SIGTERM, kind="Trained"):
+    def stopped(train, step, number=signal.SIGTERM, kind="TrainMetrics"):
         with (
             at_step(step, lambda: signal.raise_signal(number), kind),
             pytest.raises(Interrupted) as caught,

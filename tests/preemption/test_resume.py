@@ -78,7 +78,7 @@ def test_two_phases_and_the_best_weights_survive_stops_at_their_edges(tiny, stop
     def train():
         return tiny.train(tmp_path / "run", recipe=recipe, resume=True)
 
-    for step, kind in [(24, "Evaluated"), (32, "Evaluated"), (36, "Trained")]:
+    for step, kind in [(24, "EvalMetrics"), (32, "EvalMetrics"), (36, "TrainMetrics")]:
         assert stop(train, step, kind=kind).exit_status == 75
     assert train()["result"] == alone["result"]
     assert model_of(tmp_path / "run") == model_of(tmp_path / "alone")
@@ -148,7 +148,9 @@ def test_the_timer_saves_without_a_signal(tiny, tmp_path, at_step):
 
 
 def test_a_signal_before_the_first_step_leaves_nothing(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("onchip.training.stretch.assemble", lambda *a, **k: signal.raise_signal(15))
+    monkeypatch.setattr(
+        "onchip.training.prepare.build_setup", lambda *a, **k: signal.raise_signal(15)
+    )
     before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(Interrupted, match="before its first step"):
         tiny.train(tmp_path / "run")

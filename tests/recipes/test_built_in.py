@@ -5,20 +5,21 @@ import types
 import jax
 import numpy as np
 import pytest
-from onchip.training.state import matching
 
+from onchip.config import TrainConfig
 from onchip.core.images import ImageClass
 from onchip.models.network import forward_flops
 from onchip.models.registry import build
 from onchip.ops.context import Compute
 from onchip.recipes import load, resolve
 from onchip.runs.model import ModelCard
+from onchip.training.optim import matching
 
 GREY, COLOUR = (28, 28, 1), (32, 32, 3)
 
 
 def network(name, shape=GREY, classes=10, **options):
-    recipe = resolve.apply_config(load.load(name), resolve.Flags(), "cpu")
+    recipe = resolve.apply_config(load.load(name), TrainConfig(), "cpu")
     card = ModelCard(
         architecture=recipe.model.architecture,
         options=recipe.model.options | options,
@@ -66,7 +67,7 @@ def test_every_pattern_in_a_recipe_names_a_weight(name):
 def test_the_default_recipe_suits_the_data(builtin, shape, names, platform, expected):
     classes = [ImageClass.of(name) for name in names]
     data = types.SimpleNamespace(builtin=builtin, image_shape=shape, classes=classes)
-    assert resolve.choose(data, resolve.Flags(), platform)[0] == expected
+    assert resolve.choose(data, TrainConfig(), platform)[0] == expected
 
 
 @pytest.mark.parametrize("name", ["mnist-fast", "small-fast"])

@@ -10,6 +10,7 @@ from helpers import TINY_CNN
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onchip.config import TrainConfig
 from onchip.core.errors import InputError
 from onchip.core.validation import from_dict
 from onchip.recipes import load, resolve
@@ -83,7 +84,7 @@ def test_a_name_that_is_no_file(name):
 def follow(read, content):
     """A recipe that is accepted can be laid out, stored in run.json and read from there."""
     with contextlib.suppress(InputError):
-        recipe = resolve.apply_config(read(content), resolve.Flags(fine_tune=True), "cpu")
+        recipe = resolve.apply_config(read(content), TrainConfig(fine_tune=True), "cpu")
         resolve.preprocess_for(recipe.input, (8, 8, 3), None)
         for schedule in schedule_phases(recipe.phase, 100, None):
             assert schedule.first < schedule.next_evaluation(schedule.first) <= schedule.last

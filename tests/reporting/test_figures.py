@@ -13,7 +13,7 @@ from onchip.reporting import charts, pictures
 from onchip.reporting.confusion import Confusion
 from onchip.reporting.visualizer import Visualizer
 from onchip.runs.model import ModelCard
-from onchip.training import scores
+from onchip.tasks.single_label import per_class
 
 FIGURES = st.floats(0, 2.0**100, width=32)
 
@@ -41,7 +41,7 @@ def test_class_figures_agree_with_eval(pairs):
     np.add.at(dense, tuple(np.transpose(pairs)), 1)
     sparse = Confusion([(*cell, dense[tuple(cell)]) for cell in np.argwhere(dense)], "abcde")
     assert [[cell["count"] for cell in row["cells"]] for row in sparse.table()] == dense.tolist()
-    expected = scores.per_class(dense, [ImageClass.of(name) for name in "abcde"])
+    expected = per_class(dense, [ImageClass.of(name) for name in "abcde"])
     for ours, theirs in zip(sparse.per_class([0] * 5), expected, strict=True):
         assert all(ours[key] == theirs[key] for key in ("count", "precision", "recall", "f1"))
 
@@ -53,7 +53,7 @@ def test_classes_of_one_name_are_told_apart():
     ]
 
 
-def lens_and_weights(architecture, options, side, head, flops=2e9):
+def visualizer_and_weights(architecture, options, side, head, flops=2e9):
     card = ModelCard(
         architecture=architecture,
         options=options,
@@ -65,14 +65,13 @@ def lens_and_weights(architecture, options, side, head, flops=2e9):
         card=card,
         forward_flops=flops,
         network_for=lambda compute: build(card, compute),
-        to_input=lambda pixels: pixels / 255,
     )
     return Visualizer(setup), build(card, Compute()).init(0)
 
 
 @pytest.mark.parametrize("head", ["logits", "sigmoid"])
 def test_gradient_heat_lies_on_what_decided(head):
-    visualizer, (params, state) = lens_and_weights("stack", {"layers": []}, 8, head)
+    visualizer, (params, state) = visualizer_and_weights("stack", {"layers": []}, 8, head)
     params["classifier.kernel"][:] = 0
     params["classifier.kernel"][8 * 1 + 6, -1] = 5  # Row 1, column 6 speaks for class b.
     pixels = np.zeros((2, 8, 8, 1), np.uint8)
@@ -89,7 +88,7 @@ def test_gradient_heat_is_the_same_from_plain_and_tuned_convolutions():
     pixels = np.random.default_rng(0).integers(0, 255, (2, 20, 20, 1), np.uint8)
     heats = []
     for flops in (1e6, 2e8):
-        visualizer, weights = lens_and_weights(
+        visualizer, weights = visualizer_and_weights(
             "stack", {"layers": [conv, conv]}, 20, "logits", flops
         )
         heats.append(visualizer.look(weights, pixels, np.array([1, 0])).heat)
@@ -97,7 +96,7 @@ def test_gradient_heat_is_the_same_from_plain_and_tuned_convolutions():
 
 
 def test_an_activation_map_averages_to_its_class_margin():
-    visualizer, weights = lens_and_weights("resnet18", {}, 64, "logits")
+    visualizer, weights = visualizer_and_weights("resnet18", {}, 64, "logits")
     pixels = np.random.default_rng(0).integers(0, 255, (1, 64, 64, 1), np.uint8)
     with jax.default_matmul_precision("highest"):
         sight = visualizer.look(weights, pixels, np.array([1]))

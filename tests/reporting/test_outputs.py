@@ -16,25 +16,31 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import onchip
-from onchip.core import notes
+from onchip.core import notes, progress
 from onchip.core.text import to_csv
-from onchip.reporting import grid, progress
-from onchip.training.callbacks import Evaluated, PhaseStarted, Trained
+from onchip.reporting import grid
+from onchip.training import callbacks
+from onchip.training.callbacks import EvalMetrics, PhaseInfo, ProgressCallback, TrainMetrics
 
 
-def play(listen, steps, evaluate_every):
+def play(steps, evaluate_every):
+    shown = ProgressCallback()
     phase = {"first_step": 0, "last_step": steps, "epochs": 1, "batch_size": 10}
-    listen(PhaseStarted(step=0, inputs="pixels", **phase))
+    shown.on_phase_start(PhaseInfo(step=0, inputs="pixels", **phase))
     for step in range(1, steps + 1):
         now = {"step": step, "epoch": step / steps}
-        listen(Trained(**now, loss=0.5, accuracy=0.25, rate=0.1, images_per_s=100))
+        shown.on_log(
+            TrainMetrics(**now, loss=0.5, metrics={"accuracy": 0.25}, lr=0.1, images_per_s=100)
+        )
         if step % evaluate_every == 0:
-            listen(Evaluated(**now, split="val", loss=1, accuracy=0.5))
+            shown.on_evaluation(
+                EvalMetrics(**now, split="val", loss=1, metrics={"accuracy": 0.5}, variables=None)
+            )
+    shown.on_end({})
 
 
 def test_a_log_gets_twenty_plain_lines(capsys):
-    with progress.progress() as listen:
-        play(listen, 1000, 10)
+    play(1000, 10)
     out, err = capsys.readouterr()
     assert (out, len(err.splitlines())) == ("", 20)
     assert err.splitlines()[-1] == (
@@ -42,9 +48,10 @@ def test_a_log_gets_twenty_plain_lines(capsys):
     )
 
 
-def test_a_log_hears_of_slow_steps(capsys, monkeypatch):
+def test_slow_steps_are_logged_between_evaluations(capsys, monkeypatch):
     monkeypatch.setattr(progress, "LINE_EVERY_S", 0)
-    play(progress.Lines().listen, 30, 100)
+    monkeypatch.setattr(callbacks, "LINE_EVERY_S", 0)
+    play(30, 100)
     line = "step 10/30  loss 0.5000  accuracy 25.00%  100 images/s  2.0 s left"
     assert line in capsys.readouterr().err.splitlines()
 
@@ -65,9 +72,9 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(monkeypatch, term):
         reading = pool.submit(drain)
         with open(terminal, "w", encoding="utf-8") as stream, monkeypatch.context() as patch:  # noqa: PTH123
             patch.setattr(sys, "stderr", stream)
-            with progress.progress() as listen:
+            with progress.waiting("compiling"):
                 notes.warn("[bold]a.png[/] is odd")
-                play(listen, 10, 5)
+            play(10, 5)
     os.close(screen)
     shown = reading.result()
     assert "Warning: [bold]a.png[/] is odd\r\n" in shown

@@ -9,9 +9,8 @@ from helpers import command, stripes, written
 from PIL import Image
 
 import onchip
+from onchip.reporting import callback
 from onchip.reporting.tensorboard import TensorBoardLogger
-from onchip.training import watchers
-from onchip.training.callbacks import Trained
 
 SECTIONS = "result curves time confusion classes predictions mistakes problems settings".split()  # noqa: SIM905
 
@@ -112,10 +111,10 @@ def test_refusals_name_the_cause(run_copy):
 
 def test_an_interrupted_run_has_a_report(tiny_recipe, tmp_path, monkeypatch):
     def interrupt(self, event):
-        if isinstance(event, Trained) and event.step == 5:
+        if event.step == 5:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(TensorBoardLogger, "listen", interrupt)
+    monkeypatch.setattr(TensorBoardLogger, "on_log", interrupt)
     with pytest.raises(onchip.Interrupted):
         onchip.train((stripes(96), stripes(30)), recipe=tiny_recipe, out=tmp_path, device="cpu")
     page = (tmp_path / "report.html").read_text("utf-8")
@@ -135,9 +134,9 @@ def test_no_failure_of_reporting_loses_the_run(tiny_recipe, tmp_path, monkeypatc
     def broken(*arguments):
         raise RuntimeError("out of ink")
 
-    monkeypatch.setattr(watchers.TensorBoardLogger, "listen", broken)
-    monkeypatch.setattr(watchers.evidence, "gather", broken)
-    monkeypatch.setattr(watchers, "report_page", broken)
+    monkeypatch.setattr(TensorBoardLogger, "on_log", broken)
+    monkeypatch.setattr(callback.evidence, "gather", broken)
+    monkeypatch.setattr(callback, "report_page", broken)
     run = onchip.train((stripes(96), stripes(30)), recipe=tiny_recipe, out=tmp_path, device="cpu")
     assert (run["status"], run["result"]["accuracy"]) == ("finished", 1)
     assert run._repr_html_() is None

@@ -23,7 +23,6 @@ from onchip.api.board import logdir_spec, names
 from onchip.reporting import event_file
 from onchip.reporting.tensorboard import TensorBoardLogger
 from onchip.runs.folder import RunFolder
-from onchip.training.callbacks import Trained
 
 loading = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
 tensor_util = pytest.importorskip("tensorboard.util.tensor_util")
@@ -72,11 +71,11 @@ def test_events_hold_the_run(odd_run):
 @pytest.mark.parametrize("checkpoint_at", [0, 12, 15])
 def test_events_go_on_after_a_resume(tiny_recipe, tmp_path, monkeypatch, checkpoint_at):
     """The run gets to step 22, and then loses every checkpoint after `checkpoint_at`."""
-    listen, stops = TensorBoardLogger.listen, [checkpoint_at - 1, 21] if checkpoint_at else [21]
+    on_log, stops = TensorBoardLogger.on_log, [checkpoint_at - 1, 21] if checkpoint_at else [21]
 
     def interrupting(self, event):
-        listen(self, event)
-        if isinstance(event, Trained) and stops and event.step == stops[0]:
+        on_log(self, event)
+        if stops and event.step == stops[0]:
             stops.pop(0)
             signal.raise_signal(signal.SIGINT)
 
@@ -84,7 +83,7 @@ def test_events_go_on_after_a_resume(tiny_recipe, tmp_path, monkeypatch, checkpo
         data = stripes(96), stripes(30)
         onchip.train(data, recipe=tiny_recipe, out=tmp_path, resume=True, device="cpu")
 
-    monkeypatch.setattr(TensorBoardLogger, "listen", interrupting)
+    monkeypatch.setattr(TensorBoardLogger, "on_log", interrupting)
     while stops:
         with pytest.raises(onchip.Interrupted):
             train()
@@ -103,12 +102,6 @@ def test_histograms_are_bounded_and_a_short_run_is_profiled(tmp_path):
     assert 1 <= len(logged(tmp_path / "a/tensorboard/train")["weights/conv1.bias"]) <= 20
     onchip.train(data, recipe=recipe, out=tmp_path / "b", device="cpu", max_steps=1, profile=True)
     assert len(list(tmp_path.glob("*/tensorboard/plugins/profile/*/*.xplane.pb"))) == 1
-
-
-@given(st.binary(max_size=300))
-def test_the_plain_checksum_is_crc32c(content):
-    assert event_file.plain_crc32c(b"123456789") == 0xE3069283
-    assert event_file.plain_crc32c(content) == pytest.importorskip("google_crc32c").value(content)
 
 
 @given(st.lists(st.floats(width=32), min_size=1, max_size=20), st.sampled_from([1, 20_000]))

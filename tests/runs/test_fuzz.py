@@ -10,16 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onchip
-from onchip import config
+from onchip.config import TrainConfig
 from onchip.core.errors import InputError
 from onchip.core.validation import from_dict
 from onchip.models.loading import load_model
 from onchip.recipes.recipe import Recipe
-from onchip.recipes.resolve import Flags
 from onchip.reporting import summary
 from onchip.runs.folder import RunFolder
 from onchip.runs.writer import claim
 from onchip.training.context import Clock
+from onchip.training.receipt import DeviceUse
 from onchip.training.recorder import RunRecorder
 
 GONE = object()
@@ -82,9 +82,9 @@ def resume(run):
         shutil.copy(run.path / name, copy)
     with claim(copy, True) as writer:
         record = writer.record()
-        config.resumed(Flags(recipe=str(copy.with_name("tiny.toml"))), record)
+        TrainConfig(recipe=copy.with_name("tiny.toml")).resuming(record)
         from_dict(Recipe, record["settings"], "run.json")
-        RunRecorder(writer, record, 12, Clock(0.0), lambda: None)
+        RunRecorder(writer, record, 12, Clock(), DeviceUse(None))
         writer.record()
 
 

@@ -11,12 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onchip.inference.evaluate import Batch, batch_size_for
+from onchip.inference.evaluate import batch_size_for
 from onchip.models import layers
 from onchip.recipes import load
 from onchip.recipes.recipe import Optimizer, Phase, Schedule
-from onchip.training import optim, scores, state
-from onchip.training.loader import BatchSampler, balanced
+from onchip.tasks.single_label import SingleLabel, best_temperature
+from onchip.training import optim
+from onchip.training.loader import BatchSampler
 from onchip.training.optim import transformation
 from onchip.training.schedule import PhaseSchedule
 
@@ -70,9 +71,11 @@ def test_the_rate_scales_with_the_batch_and_small_sets_get_their_minimum():
 
 def follow(settings, gradients, name="w", shape=(3,), rate=0.1):
     params = {name: np.ones(shape, np.float32)}
-    held = state.fresh(phase(optimizer=settings), params, {}, 0, 0).optimizer
+    held = transformation(settings, 1.0, 0, {name}).init(params)
     for done, gradient in enumerate(gradients):
-        changes, held = transformation(settings, rate, done).update({name: gradient}, held, params)
+        changes, held = transformation(settings, rate, done, {name}).update(
+            {name: gradient}, held, params
+        )
         params = optax.apply_updates(params, changes)
     return np.asarray(params[name])
 
@@ -99,7 +102,7 @@ def test_rmsprop_follows_keras_and_tensorflow(start, momentum):
     assert follow(settings, GRADIENTS) == pytest.approx(w, abs=1e-5)
 
 
-def test_shares_scale_the_weights_that_they_name():
+def test_lr_multipliers_scale_the_weights_that_they_name():
     halved = follow(Optimizer(name="sgd", lr_multipliers={"w": 0.5}), GRADIENTS)
     assert halved == pytest.approx(1 - 0.05 * GRADIENTS.sum(0))
 
@@ -118,7 +121,13 @@ def test_muon_turns_a_kernel_downhill_and_keeps_its_norm():
     moved = follow(Optimizer(name="muon"), [gradient], "dense1.kernel", (12, 4))
     assert np.linalg.norm(moved) == pytest.approx(np.sqrt(48))
     assert ((moved - 1) * gradient).sum() < 0
-    assert not optim._is_hidden_kernel("classifier.kernel", gradient)
+
+
+@pytest.mark.parametrize("named", ["out", None])
+def test_muon_leaves_out_the_last_layer_whatever_the_layers_are_called(named):
+    shapes = {"classifier_body.kernel": np.empty((8, 6)), "out.kernel": np.empty((6, 3))}
+    network = types.SimpleNamespace(shapes=(shapes, {}), classifier=named)
+    assert optim.hidden_kernels(network, 3) == {"classifier_body.kernel"}
 
 
 def test_whitening_leaves_patches_uncorrelated_with_unit_variance():
@@ -138,11 +147,13 @@ def test_calibration_finds_the_temperature_that_made_the_labels(temperature):
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 2 * temperature, (5000, 4))
     labels = (logits / temperature + rng.gumbel(size=logits.shape)).argmax(1)
-    found = scores.best_temperature([Batch(np.arange(5000), labels, logits)])
+    found = best_temperature(logits, labels)
     assert found == pytest.approx(temperature, rel=0.08)
 
 
 def test_balanced_weights_make_every_class_count_the_same():
     labels = np.array([0] * 9 + [2] * 3)
-    totals = np.bincount(labels, balanced(labels, 3)[labels])
+    totals = np.bincount(
+        labels, SingleLabel(types.SimpleNamespace(classes="abc")).balance(labels)[labels]
+    )
     assert totals == pytest.approx([6, 0, 6])

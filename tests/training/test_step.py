@@ -6,36 +6,36 @@ import jax
 import numpy as np
 import pytest
 from helpers import TINY_CNN, stripes, written
-from onchip.training.assemble import assemble
 
-from onchip import config
+from onchip.config import TrainConfig
+from onchip.data.augment import to_input
+from onchip.data.batches import to_host
 from onchip.hardware.select import select
 from onchip.inference import evaluate
-from onchip.training import state
-from onchip.training.context import Clock
+from onchip.training.context import TrainContext
+from onchip.training.prepare import build_setup
+from onchip.training.trainer import Trainer
 
 
 @pytest.fixture
 def setup(tmp_path):
-    inputs = config.Inputs((stripes(96), stripes(37)), None, None, None, False, None)
-    flags = config.flags(recipe=written(tmp_path / "r.toml", TINY_CNN))
-    return assemble(inputs, flags, select("cpu"), Clock(0)).setup
+    recipe = written(tmp_path / "r.toml", TINY_CNN)
+    return build_setup(TrainConfig(data=(stripes(96), stripes(37)), recipe=recipe), select("cpu"))
 
 
 def stepped(setup, lengths, **changes):
-    phase_setup = setup.on_pixels(setup.schedules[0])
-    first = state.fresh(phase_setup.schedule.phase, *setup.initial_variables(), 0, 0)._replace(
-        **changes
-    )
-    programs = {length: phase_setup.lower(first, length).compile() for length in set(lengths)}
-    phase_setup.loader.load()
-    now, reports = state.to_device(first, setup.target.replicated), []
+    phase, trainer = setup.on_pixels(setup.schedules[0]), Trainer(setup, TrainContext())
+    first = phase.step.new_state(setup.initial_variables(), 0, 0)._replace(**changes)
+    trainer.set_state(first, phase.step.lower_init().compile())
+    programs = {length: phase.lower(length).compile() for length in set(lengths)}
+    phase.loader.load()
+    now, reports = trainer.state, []
     for length in lengths:
         before = now
-        now, report = programs[length](now, phase_setup.loader.window(0))
+        now, report = programs[length](now, phase.loader.block(0))
         assert before.params["conv1.kernel"].is_deleted(), "the state was not donated"
         reports.append(np.asarray(report))
-    return state.to_host(now), np.concatenate(reports)
+    return to_host(now), np.concatenate(reports)
 
 
 def test_a_long_dispatch_equals_its_single_steps(setup):
@@ -56,12 +56,11 @@ def test_float16_skips_overflowing_updates_until_the_scale_fits(setup):
 def test_every_image_is_scored_exactly_once(setup, monkeypatch, batch_size):
     monkeypatch.setattr(evaluate, "batch_size_for", lambda *_: batch_size)
     test, weights = setup.stores["test"], setup.initial_variables()
-    evaluator = evaluate.Evaluator(setup.network, setup.to_input, setup.target, test)
-    whole = setup.network.apply(*weights, setup.to_input(test.read(np.arange(37))[0]), None, False)[
-        0
-    ]
+    evaluator = evaluate.Evaluator(setup.network, setup.card.preprocess, setup.target, test)
+    inputs = to_input(test.read(np.arange(37)).pixels, setup.card.preprocess)
+    whole = setup.network.apply(*weights, inputs, None, False)[0]
     for count in (1, 7, 8, 9, 37):
-        batches = list(evaluator.batches(weights, test.take(np.arange(count))))
+        batches = list(evaluator.run(weights, test.take(np.arange(count))))
         assert np.concatenate([batch.rows for batch in batches]).tolist() == list(range(count))
-        outputs = np.concatenate([batch.outputs for batch in batches])
+        outputs = np.concatenate([batch.values for batch in batches])
         np.testing.assert_allclose(outputs, whole[:count], atol=1e-5)

@@ -39,11 +39,13 @@ class TensorBoardLogger(Callback):
         clock: Clock,
     ) -> None:
         self._folder, self._record = run.path / TENSORBOARD, record
-        self._job, self._lens, self._clock = setup, visualizer, clock
+        self._setup, self._visualizer, self._clock = setup, visualizer, clock
         self._files: dict[str, EventFile] = {}
         self._closing = contextlib.ExitStack()
         self._resumed_at = self._snapshots = 0
-        self._on_pixels = self._inputs_due = self._lens_ready = self._lens_failed = False
+        self._on_pixels = self._inputs_due = self._visualizer_ready = self._visualizer_failed = (
+            False
+        )
 
     def on_phase_start(self, phase: PhaseInfo) -> None:
         self._on_pixels = phase.inputs == "pixels"
@@ -69,7 +71,7 @@ class TensorBoardLogger(Callback):
 
     def _open(self, step: int) -> None:
         """A checkpoint has its step's training behind it, and the evaluation still ahead."""
-        held_out = "validation" if self._job.monitored_split == "val" else "test"
+        held_out = "validation" if self._setup.monitored_split == "val" else "test"
         places = {"train": ("train", step and step + 1), "held out": (held_out, step)}
         for role, (name, first_step) in places.items():
             self._files[role] = EventFile(self._folder / name, first_step)
@@ -83,17 +85,17 @@ class TensorBoardLogger(Callback):
     def _show_inputs(self) -> None:
         self._inputs_due = False
         with self._clock.doing("reporting"):
-            images = _some(self._job.stores["train"], INPUTS_SHOWN)
+            images = _some(self._setup.stores["train"], INPUTS_SHOWN)
             sheet = pictures.sheet(images)
             content = pictures.encoded(sheet, max(images.shape[1:3]) <= pictures.LOSSLESS_SIDE)
             shown = event_file.image("inputs", content, sheet.height, sheet.width)
             self._files["train"].write(0, shown)
 
     def _position(self, step: int) -> int:
-        return step * MAX_SNAPSHOTS // self._job.schedules[-1].last
+        return step * MAX_SNAPSHOTS // self._setup.schedules[-1].last
 
     def _snapshot_due(self, step: int) -> bool:
-        if step == self._job.schedules[-1].last:
+        if step == self._setup.schedules[-1].last:
             return True
         return self._position(step) > self._snapshots and self._seconds_left() > 0
 
@@ -102,26 +104,28 @@ class TensorBoardLogger(Callback):
         return FREE_SECONDS + SHARE_OF_RUN * sum(spent.values()) - spent["reporting"]
 
     def _snapshot(self, event: EvalMetrics) -> None:
-        setup, step = self._job, event.step
+        setup, step = self._setup, event.step
         self._snapshots, last = self._position(step), step == setup.schedules[-1].last
         weights = params, _ = event.variables()
         if step > self._resumed_at:
             changing = "" if self._on_pixels else f"{setup.network.classifier}."
             names = (name for name in params if name.startswith(changing))
             self._files["train"].write(step, *(histogram(f"weights/{n}", params[n]) for n in names))
-        price = 0 if self._lens_ready else COMPILE_SECONDS_A_WEIGHT * len(params)
-        if not self._lens_failed and (last or (self._on_pixels and price < self._seconds_left())):
+        price = 0 if self._visualizer_ready else COMPILE_SECONDS_A_WEIGHT * len(params)
+        if not self._visualizer_failed and (
+            last or (self._on_pixels and price < self._seconds_left())
+        ):
             self._activations(step, weights)
 
     def _activations(self, step: int, weights: tuple[Weights, Weights]) -> None:
-        pixels = _some(self._job.stores[self._job.monitored_split], self._lens.batch)
+        pixels = _some(self._setup.stores[self._setup.monitored_split], self._visualizer.batch)
         try:
-            seen = self._lens.look(weights, pixels, np.zeros(len(pixels), int)).activations
+            seen = self._visualizer.look(weights, pixels, np.zeros(len(pixels), int)).activations
         except Exception as error:  # A user's own module may have no kernel for the CPU.
             notes.warn(f"TensorBoard gets no activations: {type(error).__name__}: {error!s:.200}")
-            self._lens_failed = True
+            self._visualizer_failed = True
             return
-        self._lens_ready = True
+        self._visualizer_ready = True
         values = (histogram(f"activations/{name}", array) for name, array in seen.items())
         self._files["held out"].write(step, *values)
 

@@ -35,12 +35,12 @@ class Activations:
 
 class Visualizer:
     def __init__(self, setup: TrainSetup) -> None:
-        self._job = setup
+        self._setup = setup
         self.by_gradient = not setup.card.architecture.startswith(POOLED)
 
     @property
     def batch(self) -> int:
-        return BATCH if self._job.forward_flops < HEAVY_FLOPS else HEAVY_BATCH
+        return BATCH if self._setup.forward_flops < HEAVY_FLOPS else HEAVY_BATCH
 
     def look(
         self, weights: tuple[Weights, Weights], pixels: np.ndarray, classes: np.ndarray
@@ -48,7 +48,7 @@ class Visualizer:
         """For one to `batch` pictures, and a class for each."""
         count, rows = len(pixels), np.arange(self.batch) % len(pixels)
         # Raising all logits alike changes no answer, so a class is measured against the others.
-        wanted = np.arange(len(self._job.card.classes)) == classes[rows, None]
+        wanted = np.arange(len(self._setup.card.classes)) == classes[rows, None]
         direction = (wanted - wanted.mean(-1, keepdims=True)).astype(np.float32)
         arguments = jax.device_put((weights, pixels[rows], direction), self._device())
         activations, heat = jax.tree.map(lambda x: np.asarray(x)[:count], self._program(*arguments))
@@ -66,9 +66,11 @@ class Visualizer:
     @functools.cached_property
     def _program(self) -> Any:
         # Left unoptimised: for a few images, compiling is what takes the time.
-        tuned = self.by_gradient and self._job.forward_flops > PLAIN_FLOPS
+        tuned = self.by_gradient and self._setup.forward_flops > PLAIN_FLOPS
         compute = Compute(self._device().platform, plain=not tuned, alone=True)
-        look = functools.partial(_look, self._job.network_for(compute), self._job, self.by_gradient)
+        look = functools.partial(
+            _look, self._setup.network_for(compute), self._setup, self.by_gradient
+        )
         return jax.jit(look, compiler_options={"xla_backend_optimization_level": 0})
 
 
