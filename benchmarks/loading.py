@@ -22,7 +22,7 @@ import psutil
 from PIL import Image
 
 from onchip.core.images import Augmentation, Preprocess
-from onchip.data import stock
+from onchip.data import store as stores
 from onchip.data.prepare import Prepared, prepare
 from onchip.data.sources import open_data
 from onchip.data.threads import in_parallel, thread_count
@@ -185,7 +185,7 @@ def memory(scratch: Path, options: argparse.Namespace) -> Figures:
 
 
 def index_of(top: Path) -> Figures:
-    stock.MAX_SCANNED = 0  # So that a trial with fewer files streams too.
+    stores.MAX_SCANNED = 0  # So that a trial with fewer files streams too.
     start = time.perf_counter()
     dataset = open_data(top)
     indexed = time.perf_counter() - start

@@ -14,7 +14,7 @@ from PIL import ImageEnhance
 
 from onchip import InputError
 from onchip.core.images import Augmentation
-from onchip.data import cache, decode, split, stock
+from onchip.data import cache, decode, split
 from onchip.data.prepare import prepare
 from onchip.data.sources import open_data
 
@@ -73,7 +73,7 @@ def test_streaming_gives_the_same_pixels(tmp_path, monkeypatch, said, why):
         usage = shutil.disk_usage(tmp_path)._replace(free=100)
         monkeypatch.setattr(cache.shutil, "disk_usage", lambda folder: usage)
     if why == "too many":
-        monkeypatch.setattr(stock, "MAX_SCANNED", 5)
+        monkeypatch.setattr("onchip.data.store.MAX_SCANNED", 5)
     store = whole(top, cache=place)
     assert store.kind == "stream"
     assert is_true_to_its_files(store)

@@ -8,17 +8,18 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+import platformdirs
+
+
+def default_cache_dir() -> Path:
+    """`onchip` in the system's cache folder."""
+    return platformdirs.user_cache_path("onchip", appauthor=False, opinion=False)
+
 
 def cache_dir() -> Path:
-    """`ONCHIP_CACHE`, or the system's usual place. It may not exist yet."""
-    if chosen := os.environ.get("ONCHIP_CACHE"):
-        return Path(chosen).expanduser()
-    # Not platformdirs: training must start on offline images that hold only the JAX stack.
-    variable, usual = {
-        "win32": ("LOCALAPPDATA", "AppData/Local"),
-        "darwin": ("XDG_CACHE_HOME", "Library/Caches"),
-    }.get(sys.platform, ("XDG_CACHE_HOME", ".cache"))
-    return Path(os.environ.get(variable) or Path.home() / usual) / "onchip"
+    """`ONCHIP_CACHE`, or the default. It may not exist yet."""
+    chosen = os.environ.get("ONCHIP_CACHE")
+    return Path(chosen).expanduser() if chosen else default_cache_dir()
 
 
 def cache_root(setting: str | os.PathLike[str] | None) -> Path:
@@ -61,5 +62,6 @@ def sync(path: Path) -> None:
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """Write a file that is either complete or unchanged, whenever the process is killed."""
     with replacing(path) as scratch:
         scratch.write_bytes(content)

@@ -19,8 +19,7 @@ from onchip.data.examples import Arrays, Examples
 from onchip.data.prepare import prepare
 from onchip.data.scan import fact_type
 from onchip.data.sources import open_data
-from onchip.data.stock import MAX_MEMORY_BYTES, MAX_SCANNED, BuiltStore
-from onchip.data.store import Store
+from onchip.data.store import MAX_MEMORY_BYTES, MAX_SCANNED, BuiltStore, Store
 from onchip.hardware.target import Target
 from onchip.models.pretrained import is_pretrained
 from onchip.recipes import load, resolve
