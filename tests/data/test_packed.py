@@ -99,8 +99,7 @@ def test_arrays_are_converted_with_a_note(images, labels, note, said):
         (((X, Y), (X / 255, Y)), "0 to 255 in train but 0 to 1 in test"),
         ((X, Y[:4]), "6 images but 4 labels"),
         ((X, Y - 1), "has the label -1"),
-        ((X, Y / 2), r"has the label 0\.5"),
-        ((X, np.ones((6, 3))), "not one-hot"),
+        ((X, np.full((6, 3), 2)), "have 3 columns"),
         ([], "no images"),
     ],
 )

@@ -102,13 +102,12 @@ def test_rows_that_cannot_be_used_are_named(tmp_path):
         ("file,colour,shape\n001,a,b\n002,a,b\n", "which column .* is the label: colour, shape"),
         ("file,label\n001,a\n002,tench, Tinca\n", "Line 3 .* has more than 2 cells"),
         ('file,label\n001,"a\n002,b\n003,c\n', "from line 2 on"),
-        ("file,cat,dog\n001,1,1\n002,0,1\n", "several classes: cat, dog"),
         ("file,label,split\n001,a,train\n002,b,trian\n", "the split 'trian'"),
         ("file,label\nx.jpg,a\n", "No column of .* names an image"),
         ("label," + ",".join(["0"] * 784), "seems to hold pixels"),
         (b"\0\1\2\xff\0", "not a text file"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_refusals(tmp_path, table, message):
     with pytest.raises(InputError, match=message):

@@ -12,7 +12,8 @@ from onchip.core import notes
 from onchip.core.errors import InputError
 from onchip.core.images import ImageClass, natural_key
 from onchip.data import decode
-from onchip.data.examples import UNLABELLED, Arrays, Examples
+from onchip.data.examples import Arrays, Examples
+from onchip.data.labels import UNLABELLED, TaskName, has_label, relabel
 
 SPLITS = ("train", "val", "test")
 HEADERS_SAMPLED = 24
@@ -31,7 +32,11 @@ class Dataset:
     format: str
     classes: tuple[ImageClass, ...]
     splits: dict[str, Examples]
-    """Labels index `classes`. A split is labelled throughout, or not at all."""
+    """A split is labelled throughout, or not at all. `data/labels.py` describes the labels."""
+    task: TaskName = "single"
+    """For a number, `classes` has one entry, which is named after the column."""
+    reading: tuple[str, ...] = ()
+    """Lines for the user that say where the labels and the splits came from."""
     builtin: str | None = None
     problems: tuple[Problem, ...] = ()
     """Images that the index already had to leave out."""
@@ -55,6 +60,8 @@ class Dataset:
         names on both sides go by those, since two sets may number the same classes differently.
         MNIST's digits do not match a class that has a name, such as Fashion-MNIST's "T-shirt/top".
         """
+        if self.task == "number":
+            return np.zeros(len(self.classes), np.int32)
         by_id = {known_class.id: position for position, known_class in enumerate(known)}
         uses = collections.Counter(known_class.name for known_class in known)
         by_name = {c.name: position for position, c in enumerate(known) if uses[c.name] == 1}
@@ -79,6 +86,19 @@ class Dataset:
             self._refuse_named_digits([known[position] for position in found if position >= 0])
         return np.array(found, np.int32)
 
+    def labels_for(self, known: Sequence[ImageClass], labels: np.ndarray) -> np.ndarray:
+        """Translate labels of this data into a model's classes.
+
+        Args:
+            known: The model's classes.
+            labels: Labels of some of this data's images.
+
+        Returns:
+            Labels of the same task. A single label that the model lacks becomes -1. Of several
+            labels, those that the model lacks are dropped, and those that the data lacks are 0.
+        """
+        return relabel(labels, self.match(known), len(known))
+
     def _refuse_named_digits(self, matched: list[ImageClass]) -> None:
         names = {c.name for c in self.classes}
         if other := next((c for c in matched if c.name not in names and c.name != c.id), None):
@@ -90,16 +110,17 @@ class Dataset:
 
     def with_classes(self, classes: Sequence[ImageClass], positions: np.ndarray) -> "Dataset":
         """The same images, with class `i` moved to `classes[positions[i]]`."""
-        table = np.append(positions, UNLABELLED).astype(np.int32)
         splits: dict[str, Examples] = {
-            split: dataclasses.replace(examples, labels=table[examples.labels])
+            split: dataclasses.replace(
+                examples, labels=relabel(examples.labels, positions, len(classes))
+            )
             for split, examples in self.splits.items()
         }
         return dataclasses.replace(self, classes=tuple(classes), splits=splits)
 
 
 def is_labelled(examples: Examples) -> bool:
-    return len(examples) > 0 and bool(examples.labels[0] != UNLABELLED)
+    return bool(has_label(examples.labels[:1]).any())
 
 
 def in_order(classes: Sequence[ImageClass]) -> tuple[list[ImageClass], np.ndarray]:
@@ -109,7 +130,7 @@ def in_order(classes: Sequence[ImageClass]) -> tuple[list[ImageClass], np.ndarra
     return [first[id] for id in position], np.array([position[c.id] for c in classes], np.int32)
 
 
-def ordered(dataset: Dataset) -> Dataset:
+def sort_classes(dataset: Dataset) -> Dataset:
     """`dataset` with its classes merged by id and sorted, and its splits in the usual order."""
     splits = {split: dataset.splits[split] for split in SPLITS if split in dataset.splits}
     return dataclasses.replace(dataset, splits=splits).with_classes(*in_order(dataset.classes))

@@ -8,9 +8,8 @@ import numpy as np
 import xxhash
 
 from onchip.data.folder import Folder
+from onchip.data.labels import UNLABELLED as UNLABELLED
 from onchip.data.threads import in_parallel
-
-UNLABELLED = -1
 
 content_id = xxhash.xxh3_64_intdigest
 
@@ -25,12 +24,18 @@ class Arrays:
     pixels: np.ndarray
     """uint8 [n, height, width, 1 or 3], contiguous."""
     labels: np.ndarray
+    numbers: np.ndarray | None = None
+    """Each row's position in the file, if some rows were left out."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def path(self, row: int) -> str:
-        return f"{self.name}/{row}"
+        return f"{self.name}/{row if self.numbers is None else self.numbers[row]}"
+
+    def take(self, rows: np.ndarray) -> "Arrays":
+        numbers = rows if self.numbers is None else self.numbers[rows]
+        return Arrays(self.name, self.pixels[rows], self.labels[rows], numbers)
 
     @functools.cached_property
     def ids(self) -> np.ndarray:

@@ -20,7 +20,9 @@ from onchip.core.validation import require
 from onchip.data import split
 from onchip.data.dataset import SPLITS, Dataset, Problem, in_order, is_labelled
 from onchip.data.examples import Files
+from onchip.data.labels import TaskName, class_counts, task_of_labels
 from onchip.data.skipped import Skipped
+from onchip.data.sources.values import with_task
 from onchip.data.stock import BuiltStore, build_store
 from onchip.data.store import Store
 
@@ -40,6 +42,12 @@ class Prepared:
     """The training images as the model sees them without augmentation. It may decode them."""
     source: str
     format: str
+    reading: tuple[str, ...] = ()
+    """As `Dataset.reading`."""
+
+    @property
+    def task(self) -> TaskName:
+        return task_of_labels(next(iter(self.stores.values())).labels)
 
     @classmethod
     def of_stores(cls, classes: tuple[ImageClass, ...], stores: dict[str, Store]) -> "Prepared":
@@ -113,6 +121,7 @@ def prepare(
         lambda: plain(stores["train"]),
         dataset.source,
         dataset.format,
+        dataset.reading,
     )
 
 
@@ -131,6 +140,8 @@ def _with_val(dataset: Dataset, val: Dataset) -> Dataset:
     usable = [s for s in ("val", "test", "train") if s in val.splits and is_labelled(val.splits[s])]
     if not usable:
         raise InputError(f"{val.source} has no labels.", "Give --val a folder for each class.")
+    if dataset.labelled and val.task != dataset.task:
+        val = _for_task(val, dataset)
     if len(val.splits) > 1:
         notes.note(f"Validating on the {usable[0]} split of {val.source}.")
     if "val" in dataset.splits:
@@ -150,6 +161,16 @@ def _with_val(dataset: Dataset, val: Dataset) -> Dataset:
     dataset = dataset.with_classes(classes, positions[: len(dataset.classes)])
     splits = dataset.splits | {"val": val.splits[usable[0]]}
     return dataclasses.replace(dataset, splits=splits, problems=dataset.problems + val.problems)
+
+
+def _for_task(val: Dataset, dataset: Dataset) -> Dataset:
+    if val.task != "single":
+        raise InputError(
+            f"{dataset.source} is read for --task {dataset.task}, "
+            f"but {val.source} for --task {val.task}.",
+            "Give --task, so that both are read alike.",
+        )
+    return with_task(val, dataset.task)
 
 
 def _trainable(dataset: Dataset) -> Dataset:
@@ -175,9 +196,15 @@ def _trainable(dataset: Dataset) -> Dataset:
 
 
 def _require_classes(dataset: Dataset, labels: np.ndarray, warn: bool = True) -> None:
-    counts = np.bincount(labels, minlength=len(dataset.classes))
+    if dataset.task != "single" and len(labels) and (labels == labels[0]).all():
+        raise InputError(
+            f"All training images of {dataset.source} have the same "
+            f"{'value' if dataset.task == 'number' else 'labels'}, so there is nothing to learn.",
+            "Add images that differ, or choose another column with --label.",
+        )
+    counts = class_counts(labels, len(dataset.classes))
     present = [c.name for c, count in zip(dataset.classes, counts, strict=True) if count]
-    if len(present) < 2:
+    if len(present) < (2 if dataset.task == "single" else 1):
         found = f"only the class {present[0]!r}" if present else "no class"
         raise InputError(
             f"{dataset.source} has training images of {found}.",
@@ -225,22 +252,26 @@ def _held_out(
     group_by: str | None,
 ) -> np.ndarray:
     store = train.store
-    if pick == "first" and not group_by:
+    if pick == "first" and not group_by and task_of_labels(store.labels) == "single":
         if (held := split.first(store.labels, share)) is not None:
             return held
         notes.note("The first images do not cover the classes, so validation takes some of each.")
     if train.facts is None and isinstance(store.examples, Files):
         notes.note("Streamed images are not compared, so copies may be on both sides of the split.")
-    groups = split.groups_of(
-        store, train.facts, split.named_groups(store, group_by) if group_by else None
-    )
-    held = split.stratified(store.labels, groups, store.ids(), share, seed)
+    strata = split.strata_of(store.labels, share)
+    named = split.named_groups(store, group_by) if group_by else None
+    groups = split.groups_of(store, strata, train.facts, named)
+    if store.labels.ndim == 2:
+        held = split.stratified_multi(store.labels, groups, store.ids(), share, seed)
+    else:
+        held = split.stratified(strata, groups, store.ids(), share, seed)
     if not held.any():
         raise InputError(
             "Nothing can be held out to validate on: every class is a single image or group.",
             "Add different images to each class, or give --val PATH.",
         )
-    if lacking := np.setdiff1d(store.labels, store.labels[held]).tolist():
+    total, validated = (class_counts(x, len(classes)) for x in (store.labels, store.labels[held]))
+    if lacking := np.flatnonzero((total > 0) & (validated == 0)).tolist():
         names = first_few([classes[label].name for label in lacking])
         notes.warn(f"Too few different images to validate these classes: {names}.")
     return held
@@ -252,6 +283,8 @@ def _fingerprint(
     digest = xxhash.xxh3_128(repr([c.id for c in classes]).encode())
     for name, store in stores.items():
         digest.update(name.encode() + store.ids().astype("<u8").tobytes())
-        digest.update(store.labels.astype("<i4").tobytes())
+        digest.update(
+            store.labels.astype("<f4" if store.labels.dtype.kind == "f" else "<i4").tobytes()
+        )
     digest.update(ascii(sorted(Path(problem.path).name for problem in skipped)).encode())
     return digest.hexdigest()

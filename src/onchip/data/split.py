@@ -13,6 +13,7 @@ REACH = 3072
 # Scans and product shots all look alike. The bar rises until a group is no longer most of a class.
 BARS = (duplicates.BURST, 0.98, 0.99, duplicates.COPY)
 LARGEST_BURST = 50
+MAX_QUANTILES = 10
 
 
 def named_groups(store: Store, group_by: str) -> np.ndarray:
@@ -29,7 +30,20 @@ def named_groups(store: Store, group_by: str) -> np.ndarray:
     )
 
 
-def groups_of(store: Store, facts: np.ndarray | None, named: np.ndarray | None) -> np.ndarray:
+def strata_of(labels: np.ndarray, share: float) -> np.ndarray:
+    """What a split should be balanced over: the class, or a number's quantile."""
+    if labels.ndim == 2:
+        return np.zeros(len(labels), np.int32)
+    if labels.dtype.kind != "f":
+        return labels
+    count = int(np.clip(len(labels) * min(share, 1 - share) // 2, 1, MAX_QUANTILES))
+    edges = np.quantile(labels, np.arange(1, count) / count)
+    return np.unique(np.searchsorted(edges, labels), return_inverse=True)[1].astype(np.int32)
+
+
+def groups_of(
+    store: Store, strata: np.ndarray, facts: np.ndarray | None, named: np.ndarray | None
+) -> np.ndarray:
     """For each row, the first row of those that must stay on its side."""
     certain = [duplicates.equal(store.ids())]
     certain += [] if named is None else [duplicates.equal(named)]
@@ -38,12 +52,12 @@ def groups_of(store: Store, facts: np.ndarray | None, named: np.ndarray | None) 
         return sure
     pairs, scores = map(np.hstack, zip(*duplicates.alike(facts, BARS[0], REACH), strict=True))
     bursts = duplicates.same_moment(facts)
-    limit = np.maximum(np.bincount(store.labels)[store.labels] // 2, LARGEST_BURST)
+    limit = np.maximum(np.bincount(strata)[strata] // 2, LARGEST_BURST)
     for bar in BARS:
         similar = [pairs[:, scores >= bar], *([bursts] if bar == BARS[0] else [])]
         alone = duplicates.components(len(store), np.hstack(similar))
         groups = duplicates.components(len(store), np.hstack(certain + similar))
-        if (np.bincount(alone)[alone] <= limit).all() and _divisible(groups, sure, store.labels):
+        if (np.bincount(alone)[alone] <= limit).all() and _divisible(groups, sure, strata):
             return groups
     notes.note(
         "The images look too much alike to find bursts; only exact copies are kept together."
@@ -95,6 +109,46 @@ def stratified(
             take(group, label, at_any_size=False)
         if len(candidates) and not taken[label]:
             take(candidates[np.argmin((ends - starts)[candidates])], label, at_any_size=True)
+    return held
+
+
+def stratified_multi(
+    labels: np.ndarray, groups: np.ndarray, ids: np.ndarray, share: float, seed: int
+) -> np.ndarray:
+    """Like `stratified`, for rows of 0 and 1. Images without any label count as one more class.
+
+    The images of the rarest label are divided first, then the remaining ones of the next rarest,
+    as in the iterative stratification of Sechidis, Tsoumakas and Vlahavas (2011).
+    """
+    labels = np.column_stack([labels == 1, ~(labels == 1).any(axis=1)])
+    totals = labels.sum(axis=0)
+    wanted, taken = np.maximum(np.rint(totals * share), 1), np.zeros_like(totals)
+    members = np.argsort(groups, kind="stable")
+    starts = np.flatnonzero(np.diff(groups[members], prepend=-1))
+    ends = np.append(starts[1:], len(members))
+    order = np.argsort(_mixed(np.minimum.reduceat(ids[members], starts), seed), kind="stable")
+    contains = np.logical_or.reduceat(labels[members], starts)
+    decided, held = np.zeros(len(starts), bool), np.zeros(len(labels), bool)
+
+    def take(group: int, label: int, at_any_size: bool) -> None:
+        rows = members[starts[group] : ends[group]]
+        counts = labels[rows].sum(axis=0)
+        closer = taken[label] + counts[label] / 2 <= wanted[label]
+        if (closer or at_any_size) and ((taken + counts < totals) | (counts == 0)).all():
+            held[rows] = True
+            taken[:] += counts
+
+    for label in np.argsort(totals, kind="stable"):
+        candidates = order[contains[order, label]]
+        for group in candidates[~decided[candidates]]:
+            if taken[label] >= wanted[label]:
+                break
+            take(group, label, at_any_size=False)
+        for group in candidates[np.argsort((ends - starts)[candidates], kind="stable")]:
+            if taken[label]:
+                break
+            take(group, label, at_any_size=True)
+        decided[candidates] = True
     return held
 
 

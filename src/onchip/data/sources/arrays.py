@@ -1,5 +1,6 @@
 """NumPy arrays, given directly or in a .npz file. Conversions are announced, never silent."""
 
+import functools
 import math
 import re
 import zipfile
@@ -11,12 +12,14 @@ import psutil
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.images import ImageClass
 from onchip.core.text import first_few, format_bytes
-from onchip.data.dataset import Dataset, ordered
-from onchip.data.examples import UNLABELLED, Arrays, Examples
+from onchip.data.dataset import Dataset
+from onchip.data.examples import Arrays
 from onchip.data.folder import READ_ERRORS, Folder
+from onchip.data.labels import TaskName, no_labels
 from onchip.data.sources.layout import split_named
+from onchip.data.sources.options import ReadOptions
+from onchip.data.sources.values import RawSplit, Value, text_of, with_labels
 
 Pair = tuple[Any, Any]
 
@@ -26,7 +29,7 @@ LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 GIVE = "Give (images, labels), or ((x_train, y_train), (x_test, y_test))."
 
 
-def from_python(data: Any) -> Dataset:
+def from_python(data: Any, options: ReadOptions) -> Dataset:
     """`images`, `(images, labels)`, or such pairs for train and test, or train, val and test."""
     pairs: dict[str, Pair]
     if not isinstance(data, tuple | list):
@@ -38,7 +41,7 @@ def from_python(data: Any) -> Dataset:
         pairs = {"train": (data[0], data[1])}
     else:
         pairs = {"train": (data, None)}
-    return from_pairs(pairs, "the arrays", "arrays")
+    return from_pairs(pairs, "the arrays", "arrays", options.task)
 
 
 def _is_pair(data: Any) -> bool:
@@ -58,7 +61,7 @@ def _array(value: Any, where: str) -> np.ndarray:
         ) from None
 
 
-def from_npz(folder: Folder, index: int) -> Dataset:
+def from_npz(folder: Folder, index: int, options: ReadOptions) -> Dataset:
     source = folder.path(index)
     try:
         with folder.open(index) as file, np.load(file, allow_pickle=False) as arrays:
@@ -73,7 +76,7 @@ def from_npz(folder: Folder, index: int) -> Dataset:
                 "Save plain arrays of numbers or text.",
             ) from None
         raise InputError(f"{source} is damaged: {error}", "Save or fetch it again.") from None
-    return from_pairs(pairs, source, "NumPy .npz")
+    return from_pairs(pairs, source, "NumPy .npz", options.task)
 
 
 def require_memory(size: int, source: str) -> None:
@@ -110,30 +113,36 @@ def _paired(arrays: Mapping[str, np.ndarray], source: str) -> dict[str, Pair]:
     }
 
 
-def from_pairs(pairs: Mapping[str, Pair], source: str, format: str) -> Dataset:
+def from_pairs(
+    pairs: Mapping[str, Pair], source: str, format: str, task: TaskName | None = "single"
+) -> Dataset:
     said: dict[str, None] = {}
     where = {split: f"the {split} split of {source}" for split in pairs}
     images = {s: _laid_out(_array(x, where[s]), where[s], said) for s, (x, _) in pairs.items()}
     images = _as_bytes(images, source, said)
-    classes: list[ImageClass] = []
-    splits: dict[str, Examples] = {}
+    splits, columns = {}, 0
     for split, (_, given) in pairs.items():
-        labels = np.full(len(images[split]), UNLABELLED)
+        count, values = len(images[split]), None
         if given is not None:
-            values = _label_values(_array(given, where[split]), where[split], said)
-            if len(values) != len(labels):
+            labels = _array(given, where[split])
+            values = _label_values(labels, task, where[split], said)
+            columns = max(columns, labels.shape[1] if labels.ndim == 2 else 0)
+            if len(values) != count:
                 raise InputError(
-                    f"There are {len(labels):,} images but {len(values):,} labels "
-                    f"in {where[split]}.",
+                    f"There are {count:,} images but {len(values):,} labels in {where[split]}.",
                     "Check that they belong together.",
                 )
-            distinct, labels = np.unique(values, return_inverse=True)
-            labels = labels + len(classes)
-            classes += [ImageClass.of(str(value)) for value in distinct.tolist()]
-        splits[split] = Arrays(split, images[split], labels.astype(np.int32))
+        examples = Arrays(split, images[split], no_labels(count, "single", 0))
+        splits[split] = RawSplit(examples, values, functools.partial(_row_name, where[split]))
     for line in said:
         notes.note(line)
-    return ordered(Dataset(source=source, format=format, classes=tuple(classes), splits=splits))
+    dataset = Dataset(source=source, format=format, classes=(), splits={})
+    every = [str(column) for column in range(columns)] if columns > 1 else []
+    return with_labels(dataset, splits, task, origin=source, all_classes=every)
+
+
+def _row_name(where: str, row: int) -> str:
+    return f"row {row} of {where}"
 
 
 def _laid_out(images: np.ndarray, where: str, said: dict[str, None]) -> np.ndarray:
@@ -205,33 +214,36 @@ def _white(pixels: np.ndarray, source: str) -> int:
     return white
 
 
-def _label_values(labels: np.ndarray, where: str, said: dict[str, None]) -> np.ndarray:
-    """One whole number or text for each image."""
+def _label_values(
+    labels: np.ndarray, task: TaskName | None, where: str, said: dict[str, None]
+) -> list[Value]:
+    """One value for each image. A row of 0 and 1 becomes the positions of its ones."""
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim == 2 and labels.dtype.kind in "buif":
-        if not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
+        if task == "number" or not np.isin(labels, (0, 1)).all():
             raise InputError(
-                f"The labels in {where} have {labels.shape[1]} columns but are not one-hot.",
-                "Give each image exactly one class.",
+                f"The labels in {where} have {labels.shape[1]} columns.",
+                "Give each image one class, one number, or a row of 0 and 1 for several labels.",
             )
-        said["The labels are one-hot; reading each as the position of its 1."] = None
-        labels = labels.argmax(axis=1)
+        if task != "multi" and (labels.sum(axis=1) == 1).all():
+            said["The labels are one-hot; reading each as the position of its 1."] = None
+        return [tuple(map(str, np.flatnonzero(row).tolist())) for row in labels]
     if labels.ndim != 1:
         raise InputError(f"The labels in {where} have the shape {labels.shape}.", GIVE)
     if labels.dtype.kind == "O":
         labels = np.array(labels.tolist()) if len(set(map(type, labels))) == 1 else labels
-    if labels.dtype.kind == "S":
-        return np.char.decode(labels, "utf-8", "replace")
-    if labels.dtype.kind == "U":
-        return labels
-    if labels.dtype.kind not in "buif":
+    if labels.dtype.kind not in "buifSU" or labels.ndim != 1:
         raise InputError(f"The labels in {where} are not all numbers or all text.", "Make them so.")
-    with np.errstate(invalid="ignore"):
-        whole = labels.astype(np.int64)
-    if (wrong := np.flatnonzero((whole != labels) | (whole < 0))).size:
-        raise InputError(
-            f"Image {wrong[0]} in {where} has the label {labels[wrong[0]]}.",
-            "Labels must be whole numbers from 0, or text.",
-        )
-    return whole
+    distinct, inverse = np.unique(
+        labels.astype(np.uint8) if labels.dtype == bool else labels, return_inverse=True
+    )
+    if labels.dtype.kind in "if" and task != "number":
+        whole = np.array_equal(distinct, np.rint(distinct), equal_nan=True)
+        if (whole or task) and (wrong := np.flatnonzero((labels < 0) | (labels % 1 > 0))).size:
+            raise InputError(
+                f"Image {wrong[0]} in {where} has the label {labels[wrong[0]]}.",
+                "Classes must be whole numbers from 0, or text. A quantity needs --task number.",
+            )
+    texts = [text_of(value) for value in distinct.tolist()]
+    return [texts[position] for position in inverse.tolist()]

@@ -119,6 +119,8 @@ def content_sum(arrays: Arrays, classes: tuple[ImageClass, ...]) -> str:
 
 def recognised(dataset: Dataset) -> Dataset:
     """`dataset` with the name and class names of the known set whose splits it holds, if any."""
+    if dataset.task != "single":
+        return dataset
     sums = set()
     for examples in dataset.splits.values():
         if not isinstance(examples, Arrays) or examples.pixels.shape[1:] != (28, 28, 1):

@@ -11,7 +11,7 @@ from onchip.core.errors import InputError
 from onchip.core.images import ImageClass
 from onchip.core.text import first_few
 from onchip.data import decode
-from onchip.data.dataset import Dataset, Problem, ordered
+from onchip.data.dataset import Dataset, Problem, sort_classes
 from onchip.data.examples import UNLABELLED, Examples, Files, text_id
 from onchip.data.folder import Folder, Tree
 from onchip.data.sources import layout
@@ -150,7 +150,7 @@ def from_folders(albums: Sequence[Album], source: str) -> Dataset:
         ]
     _refuse_case_clash(splits, classes)
     dataset = Dataset(source=source, format="image folders", classes=tuple(classes), splits=splits)
-    return ordered(dataclasses.replace(dataset, problems=tuple(problems)))
+    return sort_classes(dataclasses.replace(dataset, problems=tuple(problems)))
 
 
 def _is_no_class(name: str, known: set[str], split: str) -> bool:

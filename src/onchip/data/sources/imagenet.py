@@ -13,7 +13,7 @@ from onchip.core import notes
 from onchip.core.errors import InputError
 from onchip.core.images import ImageClass
 from onchip.core.text import first_few
-from onchip.data.dataset import Dataset, is_labelled, ordered
+from onchip.data.dataset import Dataset, is_labelled, sort_classes
 from onchip.data.examples import Examples, Files
 from onchip.data.folder import Entry, Folder, Tree
 from onchip.data.sources import archives, names, tree
@@ -98,7 +98,9 @@ def _labelled(dataset: Dataset, split: str, lists: dict[str, Entry]) -> Dataset:
     files = dataclasses.replace(files, labels=(labels + len(dataset.classes)).astype(np.int32))
     splits = {name: examples for name, examples in dataset.splits.items() if name != split}
     classes = (*dataset.classes, *map(ImageClass.of, ids.tolist()))
-    return ordered(dataclasses.replace(dataset, classes=classes, splits=splits | {"val": files}))
+    return sort_classes(
+        dataclasses.replace(dataset, classes=classes, splits=splits | {"val": files})
+    )
 
 
 def _answers(lists: dict[str, Entry]) -> tuple[Entry, dict[str, str]] | None:

@@ -1,7 +1,6 @@
 """Images whose classes come from tables of file and label."""
 
 import collections
-import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,14 +12,16 @@ from onchip.core import notes
 from onchip.core.errors import InputError
 from onchip.core.images import ImageClass
 from onchip.core.text import first_few
-from onchip.data.dataset import Dataset, Problem, ordered
-from onchip.data.examples import UNLABELLED, Examples, Files, text_id
+from onchip.data.dataset import Dataset, Problem
+from onchip.data.examples import UNLABELLED, Files, text_id
 from onchip.data.folder import Folder
 from onchip.data.sources import archives, layout, tree
 from onchip.data.sources.finder import Finder
 from onchip.data.sources.folders import albums_of
+from onchip.data.sources.options import ReadOptions
 from onchip.data.sources.table import NamesNoImages, Table, table_of
 from onchip.data.sources.text import Row, read_text, rows_of
+from onchip.data.sources.values import RawSplit, Value, with_labels
 
 FORMAT = "label table"
 SUFFIXES = ("csv", "tsv", "tab", "txt")
@@ -31,12 +32,12 @@ Tables = Sequence[tuple[Table, str | None]]
 
 
 class Listed(NamedTuple):
-    label: str
+    label: Value
     table: Table
     position: int
 
 
-def from_table_file(path: Path, cache: Path | None) -> Dataset:
+def from_table_file(path: Path, options: ReadOptions) -> Dataset:
     """A table given as DATA. Its images are where it says, or anywhere below its own folder."""
     rows = rows_of(read_text(tree.single(path), 0), str(path))
     if rows and len(rows[-1][1]) > 500:
@@ -45,7 +46,7 @@ def from_table_file(path: Path, cache: Path | None) -> Dataset:
             "Load it in Python and save it with numpy.savez(path, x_train=..., y_train=...).",
         )
     albums = albums_of(_folders_named(rows, path.parent), quiet=True) or albums_of(
-        archives.expanded(tree.walk(path.parent, cache), cache), quiet=True
+        archives.expanded(tree.walk(path.parent, options.cache), options.cache), quiet=True
     )
     if not albums:
         raise NamesNoImages(
@@ -53,8 +54,8 @@ def from_table_file(path: Path, cache: Path | None) -> Dataset:
             "Give a folder or archive of images, or keep a table of file and label above them.",
         )
     finder = Finder(albums)
-    table = table_of(rows, str(path), finder)
-    return from_tables([(table, None)], finder, str(path), whole=False)
+    table = table_of(rows, str(path), finder, options)
+    return from_tables([(table, None)], finder, str(path), options, whole=False)
 
 
 def _folders_named(rows: list[Row], home: Path) -> list[Folder]:
@@ -74,20 +75,17 @@ def split_of_table(folder: Folder, index: int) -> str | None:
     return layout.split_mentioned(folder.name(index)) or own
 
 
-def from_tables(tables: Tables, finder: Finder, source: str, *, whole: bool) -> Dataset:
+def from_tables(
+    tables: Tables, finder: Finder, source: str, options: ReadOptions, *, whole: bool
+) -> Dataset:
     """With `whole`, the images that no table lists belong to DATA too."""
     listed, problems = _listed(tables, finder)
-    classes: dict[str, int] = {}
-    splits: dict[str, Examples] = {}
+    splits = {}
     for split, rows in listed.items():
-        if any(entry.label for entry in rows.values()):
-            for row in [row for row, entry in rows.items() if not entry.label]:
-                where = _where(rows.pop(row))
-                problems.append(
-                    Problem(finder.files.path(row), "unlabelled", f"{where} has no label")
-                )
-        if rows:
-            splits[split] = _files(finder.files, dict(sorted(rows.items())), classes)
+        rows = dict(sorted(rows.items()))
+        places = [_where(entry) for entry in rows.values()]
+        values = [entry.label for entry in rows.values()]
+        splits[split] = RawSplit(_files(finder.files, rows), values, places.__getitem__)
     if whole:
         _add_unlisted(splits, listed, finder, {problem.path for problem in problems})
     if not splits:
@@ -95,9 +93,9 @@ def from_tables(tables: Tables, finder: Finder, source: str, *, whole: bool) -> 
             f"No row of {source} can be used: {problems[0].path}: {problems[0].message}.",
             "Give each image's path from the table's folder, and one label.",
         )
-    found = tuple(map(ImageClass.of, classes))
-    dataset = Dataset(source=source, format=FORMAT, classes=found, splits=splits)
-    return ordered(dataclasses.replace(dataset, problems=tuple(problems)))
+    dataset = Dataset(source=source, format=FORMAT, classes=(), splits={}, problems=tuple(problems))
+    table = next((table for table, _ in tables if any(table.labels)), tables[0][0])
+    return with_labels(dataset, splits, options.task, origin=table.path, column=table.heading)
 
 
 def _where(entry: Listed) -> str:
@@ -116,7 +114,7 @@ def _listed(tables: Tables, finder: Finder) -> tuple[dict[str, dict[int, Listed]
                 problems.append(_not_found(cell, entry, [finder.files.path(row) for row in rows]))
                 continue
             first_split, first = found.setdefault(rows[0], (split, entry))
-            if label and first.label and ImageClass.of(label) != ImageClass.of(first.label):
+            if label and first.label and label != first.label:
                 message = f"{_where(first)} says {first.label!r}, but {_where(entry)} {label!r}"
                 disputed[rows[0]] = Problem(finder.files.path(rows[0]), "conflict", message)
             # An image that is listed for training and for testing is only tested on.
@@ -137,9 +135,9 @@ def _not_found(cell: str, entry: Listed, paths: list[str]) -> Problem:
     return Problem(cell, "missing", f"{_where(entry)} names it, but there is no such image")
 
 
-def _files(files: Files, rows: dict[int, Listed], classes: dict[str, int]) -> Files:
+def _files(files: Files, rows: dict[int, Listed]) -> Files:
     entries = list(rows.values())
-    labels = [classes.setdefault(e.label, len(classes)) if e.label else UNLABELLED for e in entries]
+    labels = [UNLABELLED] * len(entries)
     columns = {}
     for name in dict.fromkeys(
         n for table in {id(e.table): e.table for e in entries}.values() for n in table.columns
@@ -158,7 +156,7 @@ def _files(files: Files, rows: dict[int, Listed], classes: dict[str, int]) -> Fi
 
 
 def _add_unlisted(
-    splits: dict[str, Examples],
+    splits: dict[str, RawSplit],
     listed: dict[str, dict[int, Listed]],
     finder: Finder,
     named: set[str],
@@ -171,7 +169,7 @@ def _add_unlisted(
             rest[None if split in splits else split].append(row)
     for split, rows in rest.items():
         if split:
-            splits[split] = finder.files.take(np.array(rows))
+            splits[split] = RawSplit(finder.files.take(np.array(rows)), None, str)
         else:
             paths = first_few([finder.files.path(row) for row in rows], 3)
             notes.note(f"Passing over {len(rows):,} images that no table lists: {paths}.")

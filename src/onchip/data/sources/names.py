@@ -14,7 +14,7 @@ from onchip.core import notes
 from onchip.core.errors import InputError
 from onchip.core.images import ImageClass
 from onchip.core.text import first_few
-from onchip.data.dataset import Dataset, ordered
+from onchip.data.dataset import Dataset, sort_classes
 from onchip.data.folder import Folder
 from onchip.data.sources import layout, tree
 from onchip.data.sources.layout import WNID
@@ -162,7 +162,7 @@ def named(dataset: Dataset, names: Names) -> Dataset:
     uses = collections.Counter(c.name for c in classes if not WNID.fullmatch(c.id))
     if twice := [name for name, count in uses.items() if count > 1]:
         notes.warn(f"{names.source} gives several classes the same name: {first_few(twice)}.")
-    return ordered(dataclasses.replace(dataset, classes=tuple(classes)))
+    return sort_classes(dataclasses.replace(dataset, classes=tuple(classes)))
 
 
 def _numbered(names: Names, ids: list[str]) -> dict[str, str]:

@@ -21,6 +21,7 @@ from onchip.data.sources import (
     tree,
 )
 from onchip.data.sources.folders import Album, albums_of, files_of
+from onchip.data.sources.options import ReadOptions
 from onchip.data.sources.photos import from_photos
 
 # Fewer image files than this beside a packed data set are its illustrations.
@@ -32,7 +33,8 @@ FORMATS = (
 )
 
 
-def open_path(path: Path, cache: Path | None) -> Dataset:
+def open_path(path: Path, options: ReadOptions) -> Dataset:
+    cache = options.cache
     if path.is_dir():
         found: Tree = archives.expanded(tree.walk(path, cache), cache)
     else:
@@ -40,22 +42,22 @@ def open_path(path: Path, cache: Path | None) -> Dataset:
         if layout.suffix(path.name) in SPREADSHEETS:
             raise InputError(f"{path} is a spreadsheet.", "Save it as CSV, and give that.")
         if layout.suffix(path.name) == "npz":
-            return builtin.recognised(arrays.from_npz(file, 0))
+            return builtin.recognised(arrays.from_npz(file, 0, options))
         found = [file]
         if layout.ARCHIVE.search(path.name) or archives.is_archive(file, 0):
             found = archives.expanded(archives.contents(file, 0, cache), cache, depth=1)
     albums = albums_of(found)
     count = sum(len(album.images) for album in albums)
-    if count < ILLUSTRATIONS and (dataset := _packed(found, albums, str(path), cache)):
+    if count < ILLUSTRATIONS and (dataset := _packed(found, albums, str(path), options)):
         if count:
             notes.note(f"Reading {dataset.format}, and passing over {count} image files.")
         return builtin.recognised(dataset)
     is_table = path.is_file() and layout.suffix(path.name) in labelled.SUFFIXES
     if albums or is_table:
         dataset = (
-            from_photos(albums, found, path, cache)
+            from_photos(albums, found, path, options)
             if albums
-            else labelled.from_table_file(path, cache)
+            else labelled.from_table_file(path, options)
         )
         labelled.warn_of_twins(dataset.classes)
         return dataset
@@ -91,7 +93,7 @@ def _file(path: Path) -> Folder:
     return tree.single(path)
 
 
-def _packed(found: Tree, albums: list[Album], source: str, cache: Path | None) -> Dataset | None:
+def _packed(found: Tree, albums: list[Album], source: str, options: ReadOptions) -> Dataset | None:
     """A data set in a format that has many images in a file."""
     plain = (layout.IMAGE_SUFFIXES | layout.OTHER_SUFFIXES) - {"gz"}
     others: list[Entry] = [
@@ -100,9 +102,9 @@ def _packed(found: Tree, albums: list[Album], source: str, cache: Path | None) -
         if layout.suffix(name) not in plain and not layout.ARCHIVE.search(name)
     ]
     if entries := [entry for entry in others if shards.is_shard(*entry)]:
-        return shards.from_shards(entries, source, cache)
+        return shards.from_shards(entries, source, options.cache)
     if entries := [entry for entry in others if idx.is_idx(*entry)]:
-        return idx.from_idx(entries, source, cache)
+        return idx.from_idx(entries, source, options.cache)
     if entries := cifar.batches(found):
         return cifar.from_cifar(entries, source)
     entries = [(f, i) for f, i, name in tree.entries(found) if layout.suffix(name) == "npz"]
@@ -111,4 +113,4 @@ def _packed(found: Tree, albums: list[Album], source: str, cache: Path | None) -
         raise InputError(
             f"{source} holds several .npz files: {paths}.", "Give one; and another as --val."
         )
-    return arrays.from_npz(*entries[0]) if len(entries) == 1 and len(albums) < 2 else None
+    return arrays.from_npz(*entries[0], options) if len(entries) == 1 and len(albums) < 2 else None

@@ -18,7 +18,7 @@ from onchip.core.images import ImageClass
 from onchip.core.progress import progress
 from onchip.core.text import first_few
 from onchip.data import decode
-from onchip.data.dataset import Dataset, Problem, ordered
+from onchip.data.dataset import Dataset, Problem, sort_classes
 from onchip.data.examples import UNLABELLED, Examples, Files
 from onchip.data.folder import Entry, Folder, SpanFolder, packed
 from onchip.data.sources import layout, names, tfrecord
@@ -89,7 +89,7 @@ def from_shards(entries: list[Entry], source: str, cache: Path | None) -> Datase
         raise InputError(f"{source} holds no record that can be read.", "Fetch or write it again.")
     splits = {split: _joined(shards, problems) for split, shards in found.items()}
     dataset = Dataset(source=source, format="TFRecord", classes=tuple(classes), splits=splits)
-    dataset = ordered(dataclasses.replace(dataset, problems=tuple(problems)))
+    dataset = sort_classes(dataclasses.replace(dataset, problems=tuple(problems)))
     folder = entries[0][0]
     if (lists := folder.matching(NAME_LIST)) and all(c.id.isdigit() for c in dataset.classes):
         return names.named(dataset, names.read_names(folder, lists[0]))

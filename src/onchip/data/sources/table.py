@@ -6,11 +6,13 @@ import re
 from collections.abc import Sequence
 
 from onchip.core import notes
-from onchip.core.errors import InputError
+from onchip.core.errors import InputError, suggest
 from onchip.core.text import first_few
 from onchip.data.sources import layout
 from onchip.data.sources.finder import Finder
+from onchip.data.sources.options import ReadOptions
 from onchip.data.sources.text import Row
+from onchip.data.sources.values import Value, text_of
 
 # Headings, in lower case and without spaces or signs. An earlier one is preferred.
 FILE_HEADINGS = (
@@ -36,7 +38,8 @@ class Table:
     path: str
     lines: list[int]
     files: list[str]
-    labels: list[str]
+    heading: str
+    labels: list[Value]
     """Empty where the cell is."""
     splits: list[str | None]
     columns: dict[str, list[str]]
@@ -55,7 +58,7 @@ def _first(keys: Sequence[str], headings: Sequence[str], among: Sequence[int]) -
     return next((n for heading in headings for n in among if keys[n] == heading), None)
 
 
-def table_of(rows: list[Row], path: str, finder: Finder) -> Table:
+def table_of(rows: list[Row], path: str, finder: Finder, options: ReadOptions) -> Table:
     file = _file_column(rows, path, finder)
     header, rows = _header_and_body(rows, file, finder)
     width = len(header) or _usual_width(rows)
@@ -64,7 +67,15 @@ def table_of(rows: list[Row], path: str, finder: Finder) -> Table:
     others = [n for n in range(width) if n != file and any(columns[n])]
     split, splits = _split_column(keys, columns, others)
     others = [n for n in others if n != split]
-    labels = _labels(header, keys, columns, others, file, path)
+    wanted = _key(options.label or "")
+    labels: Sequence[Value]
+    if wanted and wanted in keys:
+        labels = columns[keys.index(wanted)]
+    elif wanted and options.label_required:
+        raise InputError(f"{path} has no column {options.label!r}.", suggest(wanted, header))
+    else:
+        labels = _labels(header, keys, columns, others, file, path)
+    heading = next((_cell(header, n) for n in range(width) if columns[n] is labels), "")
     for (line, cells), label in zip(rows, labels, strict=True):
         if len(cells) > width or "\n" in label:
             fault = f"more than {width} cells" if len(cells) > width else "a label of several lines"
@@ -76,7 +87,8 @@ def table_of(rows: list[Row], path: str, finder: Finder) -> Table:
         path=path,
         lines=[line for line, _ in rows],
         files=columns[file],
-        labels=[" ".join(label.split()) for label in labels],
+        heading=heading,
+        labels=[text_of(label) for label in labels],
         splits=splits,
         columns={_cell(header, n): columns[n] for n in others if _cell(header, n)},
     )
@@ -162,7 +174,7 @@ def _labels(
     others: list[int],
     file: int,
     path: str,
-) -> list[str]:
+) -> Sequence[Value]:
     count = len(columns[0])
     if (column := _first(keys, LABEL_HEADINGS, others)) is not None:
         return columns[column]
@@ -183,20 +195,15 @@ def _labels(
     raise InputError(f"Cannot tell which column of {path} is the label: {names}.", NAME_IT)
 
 
-def _one_hot(columns: dict[str, list[str]], path: str) -> list[str] | None:
+def _one_hot(columns: dict[str, list[str]], path: str) -> list[Value] | None:
     """The labels of a table with a column of 0 and 1 for each class, if it is one."""
     flags = {
         name: cells for name, cells in columns.items() if set(cells) <= {"0", "1", "0.0", "1.0"}
     }
     if len(flags) < 2 or len(flags) < len(columns):
         return None
-    labels = []
+    labels: list[Value] = []
     for row in zip(*flags.values(), strict=True):
         names = [name for name, cell in zip(flags, row, strict=True) if cell[0] == "1"]
-        if len(names) > 1:
-            raise InputError(
-                f"{path} gives one image several classes: {first_few(names)}.",
-                f"Each image needs exactly one. {NAME_IT}",
-            )
-        labels.append("".join(names))
+        labels.append(tuple(names))
     return labels

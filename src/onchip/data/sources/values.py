@@ -1,0 +1,338 @@
+"""Turns labels as they are written into classes, sets of classes or numbers.
+
+Readers collect one value for each image. The rules here are the same for every format.
+"""
+
+import ast
+import collections
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onchip.core import notes
+from onchip.core.errors import InputError
+from onchip.core.images import ImageClass
+from onchip.core.text import first_few
+from onchip.data.dataset import Dataset, Problem, sort_classes
+from onchip.data.examples import Examples
+from onchip.data.labels import UNLABELLED, TaskName, has_label, no_labels
+
+Value = str | tuple[str, ...]
+"""A cell's text, which is empty if there is none, or a list of labels."""
+
+NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
+THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+# What scripts and spreadsheets write for a missing number.
+MISSING = re.compile(r"[+-]?(nan|inf)|<?na>?|n/a|null|none|[-?.]|#[\w/]+[!?]?", re.IGNORECASE)
+# These mean a missing value among text too. `NA` and `None` may be classes.
+SPREADSHEET_ERROR = re.compile(r"#(N/A|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!)")
+SEPARATORS = {";": "`;`", "|": "`|`", ",": "commas", " ": "spaces"}
+PLURAL_HEADING = re.compile(r"(labels|tags|classes|categories|genres|attributes)$", re.IGNORECASE)
+CLASS_HEADING = re.compile(r"class|categor|species|breed|id$|idx$|index$|code$", re.IGNORECASE)
+GENERIC_HEADING = re.compile(r"labels?|targets?|y|", re.IGNORECASE)
+# A column with more different numbers than this may be a measurement.
+FEW_VALUES = 20
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class RawSplit(NamedTuple):
+    """A split whose labels are not yet interpreted."""
+
+    examples: Examples
+    values: Sequence[Value] | None
+    """One for each image, or None if the split has no labels."""
+    where: Callable[[int], str]
+    """Names the place of a row's value in messages, such as "line 3 of labels.csv"."""
+
+
+def text_of(value: object) -> Value:
+    """A value from JSON, a sheet or an array, as a table would hold it."""
+    if isinstance(value, list | tuple):
+        return tuple(text for item in value if (text := str(text_of(item))))
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if value is None or value != value:
+        return ""
+    return plain_number(repr(value)) if isinstance(value, float) else " ".join(str(value).split())
+
+
+def plain_number(text: str) -> str:
+    """`1.0` and `1.00e+00` as `1`. Other text, including `01` and the id `12e3`, is kept."""
+    if "." in text and NUMBER.fullmatch(text) and abs(number := float(text)) < 2**53:
+        return str(int(number)) if number.is_integer() else text
+    return text
+
+
+def with_labels(
+    dataset: Dataset,
+    splits: Mapping[str, RawSplit],
+    task: TaskName | None,
+    *,
+    origin: str,
+    column: str = "",
+    all_classes: Sequence[str] = (),
+) -> Dataset:
+    """Interpret the values of `splits`.
+
+    Args:
+        dataset: Gives the source, the format, and the problems and reading lines so far.
+        splits: The images and their values.
+        task: The task that was asked for, or None to infer it.
+        origin: Names where the values came from, in messages.
+        column: The heading of the values, if they have one.
+        all_classes: Classes that exist even if no image has them.
+
+    Returns:
+        `dataset` with its task, classes and splits. Images whose label is missing are left out
+        and listed in its problems.
+    """
+    counts = collections.Counter(v for split in splits.values() for v in split.values or ())
+    meanings = _normalized(counts)
+    present: collections.Counter[Value] = collections.Counter()
+    for value, meaning in meanings.items():
+        if meaning != "":
+            present[meaning] += counts[value]
+    separator = _separator(present, task, origin, column) if task in (None, "multi") else None
+    reason = "--task says so" if task else ""
+    if task is None:
+        task, reason = _inferred_task(present, separator, origin, column)
+    lines = []
+    if task == "number":
+        classes, table = [column or "value"], _numbers(meanings, splits)
+        lines.append(f"Task: a number for each image, because {reason}.")
+    elif task == "multi":
+        classes, table = _label_sets(meanings, separator, all_classes)
+        joined = f" Labels are joined by {SEPARATORS[separator]}." if separator else ""
+        lines.append(f"Task: several labels for each image, because {reason}.{joined}")
+    else:
+        classes, table = _single_labels(meanings, splits)
+    position = {value: row for row, value in enumerate(meanings)}
+    problems, labelled = list(dataset.problems), {}
+    for name, (examples, values, where) in splits.items():
+        if values is None or all(meanings[value] == "" for value in values):
+            labels = no_labels(len(examples), task, len(classes))
+            labelled[name] = dataclasses.replace(examples, labels=labels)
+            continue
+        labels = table[np.fromiter(map(position.__getitem__, values), np.intp, len(values))]
+        examples, kept = dataclasses.replace(examples, labels=labels), has_label(labels)
+        for row in np.flatnonzero(~kept).tolist():
+            written = f", only {values[row]}" if values[row] else ""
+            message = f"{where(row)} has no label{written}"
+            problems.append(Problem(examples.path(row), "unlabelled", message))
+        if kept.any():
+            labelled[name] = examples if kept.all() else examples.take(np.flatnonzero(kept))
+    if not labelled:
+        raise InputError(f"No image has a label in {origin}.", "Give each image its label.")
+    return sort_classes(
+        dataclasses.replace(
+            dataset,
+            task=task,
+            classes=tuple(map(ImageClass.of, classes)),
+            splits=labelled,
+            problems=tuple(problems),
+            reading=(*dataset.reading, *lines),
+        )
+    )
+
+
+def _normalized(values: Collection[Value]) -> dict[Value, Value]:
+    """What each value means: a list written as text is a list, and a missing value is empty."""
+    texts = [v for v in values if isinstance(v, str) and v and not MISSING.fullmatch(v)]
+    numeric = all(NUMBER.fullmatch(text) or DECIMAL_COMMA.fullmatch(text) for text in texts)
+    lists = {text: _written_list(text) for text in texts}
+    are_lists = None not in lists.values()
+
+    def meaning(value: Value) -> Value:
+        if isinstance(value, tuple):
+            return value
+        if SPREADSHEET_ERROR.fullmatch(value) or (texts and numeric and MISSING.fullmatch(value)):
+            return ""
+        if are_lists and (items := lists.get(value)) is not None:
+            return items
+        return plain_number(value) if numeric else value
+
+    return {value: meaning(value) for value in values}
+
+
+def _written_list(text: str) -> tuple[str, ...] | None:
+    """The items of `['cat', 'dog']`, which is how pandas writes a list, or of `[cat, dog]`."""
+    if text[0] + text[-1] not in ("[]", "()", "{}") or len(text) > 100_000:
+        return None
+    inner = text[1:-1]
+    if quoted := re.findall(r"""'(?:[^'\\]|\\[\\'])*'|"(?:[^"\\]|\\["\\]|\\u\w{4})*\"""", inner):
+        try:
+            return tuple(filter(None, (ast.literal_eval(item).strip() for item in quoted)))
+        except (SyntaxError, ValueError):
+            return None
+    return _parts(inner, "," if "," in inner else " ") if text[0] == "[" else None
+
+
+def _parts(value: Value, separator: str | None) -> tuple[str, ...]:
+    if isinstance(value, tuple):
+        return value
+    parts = value.split(separator) if separator else [value]
+    return tuple(dict.fromkeys(filter(None, map(str.strip, parts))))
+
+
+def _separator(
+    values: Collection[Value], task: TaskName | None, origin: str, column: str
+) -> str | None:
+    """What joins several labels in a cell, if anything does. Refuses if that is in doubt."""
+    texts = [value for value in values if isinstance(value, str)]
+    separator = next((s for s in SEPARATORS if any(s in text for text in texts)), None)
+    if separator is None:
+        return None
+    cells = [_parts(text, separator) for text in texts]
+    joined = [cell for cell in cells if len(cell) > 1]
+    uses = collections.Counter(part for cell in set(cells) for part in cell)
+    parts = {part for cell in joined for part in cell}
+    shared = sum(uses[part] > 1 for part in parts) / max(len(parts), 1)
+    alone = len(parts & {cell[0] for cell in cells if len(cell) == 1}) / max(len(parts), 1)
+    numbered = all(part.isdigit() for part in uses)
+    if task == "multi":
+        return separator if separator != " " or shared or numbered else None
+    if not joined:
+        return separator if separator in ";|" and PLURAL_HEADING.search(column) else None
+    lengths = {len(cell) for cell in cells}
+    if separator in ";|":
+        certain, possible = bool(shared) and len(lengths) > 1, bool(shared)
+    elif separator == "," and numbered and max(lengths) == 2:
+        if PLURAL_HEADING.search(column):
+            return separator
+        raise InputError(
+            f"In {origin}, {','.join(joined[0])!r} may be a decimal number or two labels.",
+            "Choose with --task number, --task multi, or --task single for one class.",
+        )
+    else:
+        # Names such as `golden retriever` share words, but their words are not classes themselves.
+        combinations = len(cells) > len(uses) and len(lengths) > 1
+        certain = numbered or (len(joined) > 1 and (alone >= 0.75 or combinations))
+        possible = alone > 0.5 or (separator == "," and shared > 0.5)
+    plural = bool(PLURAL_HEADING.search(column))
+    if certain or (plural and (possible or separator in ";|")):
+        return separator
+    if possible:
+        example = next(text for text in texts if len(_parts(text, separator)) > 1)
+        raise InputError(
+            f"In {origin}, {example!r} may be one class or several labels.",
+            "Choose with --task single or --task multi.",
+        )
+    return None
+
+
+def _inferred_task(
+    counts: Mapping[Value, int], separator: str | None, origin: str, column: str
+) -> tuple[TaskName, str]:
+    """The task, and the reason for it."""
+    several = (parts for value in counts if len(parts := _parts(value, separator)) > 1)
+    if example := next(several, None):
+        return "multi", f"an image has {' and '.join(example[:2])}"
+    if len(counts) < 2 or not all(isinstance(v, str) and NUMBER.fullmatch(v) for v in counts):
+        return "single", ""
+    numbers, rows = np.array([float(str(value)) for value in counts]), sum(counts.values())
+    many, rare = len(numbers) > FEW_VALUES, rows < 5 * len(numbers)
+    if (numbers != np.rint(numbers)).any():
+        if many or (len(numbers) > 5 and rows < 2 * len(numbers)):
+            return "number", f"the labels are {len(numbers):,} different numbers with fractions"
+        notes.note(f"The numbers in {origin} are read as classes. --task number predicts a value.")
+        return "single", ""
+    counted = numbers.min() in (0, 1) and np.ptp(numbers) < 1.1 * len(numbers)
+    generic = GENERIC_HEADING.fullmatch(column)
+    if not many or CLASS_HEADING.search(column) or (generic and (counted or not rare)):
+        if len(numbers) > 5 and not (generic or counted or CLASS_HEADING.search(column)):
+            notes.note(f"The numbers in {origin} are classes. --task number predicts a value.")
+        return "single", ""
+    raise InputError(
+        f"The labels in {origin} are {len(numbers):,} different whole numbers for {rows:,} "
+        "images. They may be classes, or a quantity such as an age.",
+        "Choose with --task single or --task number.",
+    )
+
+
+def _place_of(value: Value, splits: Mapping[str, RawSplit]) -> str:
+    split = next(split for split in splits.values() if value in (split.values or ()))
+    place = split.where(list(split.values or ()).index(value))
+    return place[0].upper() + place[1:] if place.startswith(("line ", "row ", "the ")) else place
+
+
+def _single_labels(
+    meanings: Mapping[Value, Value], splits: Mapping[str, RawSplit]
+) -> tuple[list[str], np.ndarray]:
+    """The classes, and the label of each value."""
+    classes: dict[str, int] = {}
+    labels = []
+    for value, meaning in meanings.items():
+        parts = _parts(meaning, None)
+        if len(parts) > 1:
+            raise InputError(
+                f"{_place_of(value, splits)} gives one image several classes: "
+                f"{first_few(list(parts))}.",
+                "Give each image one class, or train with --task multi.",
+            )
+        labels.append(classes.setdefault(parts[0], len(classes)) if parts else UNLABELLED)
+    return list(classes), np.array(labels, np.int32)
+
+
+def _label_sets(
+    meanings: Mapping[Value, Value], separator: str | None, all_classes: Sequence[str]
+) -> tuple[list[str], np.ndarray]:
+    """The classes, and a row of 0 and 1 for each value. An empty cell has none of the labels."""
+    sets = [_parts(meaning, separator) for meaning in meanings.values()]
+    if all(NUMBER.fullmatch(part) for parts in sets for part in parts):
+        sets = [tuple(map(plain_number, parts)) for parts in sets]
+    names = dict.fromkeys([*all_classes, *(part for parts in sets for part in parts)])
+    position = {name: column for column, name in enumerate(names)}
+    table = np.zeros((len(sets), len(names)), np.int8)
+    for row, (value, parts) in enumerate(zip(meanings, sets, strict=True)):
+        table[row, [position[part] for part in parts]] = 1
+        if isinstance(value, str) and SPREADSHEET_ERROR.fullmatch(value):
+            table[row] = UNLABELLED
+    return list(names), table
+
+
+def _numbers(meanings: Mapping[Value, Value], splits: Mapping[str, RawSplit]) -> np.ndarray:
+    """The number that each value stands for, or NaN if it is missing."""
+    texts = [" ".join(m) if isinstance(m, tuple) else m for m in meanings.values()]
+    commas = [text for text in texts if DECIMAL_COMMA.fullmatch(text)]
+    # In `1,250` the comma may separate thousands; one value such as `1,25` shows that it does not.
+    decimal_commas = not all(map(THOUSANDS.fullmatch, commas)) and not any("." in t for t in texts)
+    numbers = []
+    for value, text in zip(meanings, texts, strict=True):
+        plain = (text.replace(",", ".") if decimal_commas else text).replace("\u2212", "-")
+        if not text or MISSING.fullmatch(text):
+            numbers.append(np.nan)
+        elif NUMBER.fullmatch(plain) and abs(float(plain)) <= FLOAT32_MAX:
+            numbers.append(float(plain))
+        else:
+            raise InputError(
+                f"{_place_of(value, splits)} has {text!r}, which is not a plain number.",
+                "Write numbers such as 1250.5, without units or thousands separators, "
+                "or choose another column with --label.",
+            )
+    return np.array(numbers, np.float32)
+
+
+def with_task(dataset: Dataset, task: TaskName) -> Dataset:
+    """Data of one class for each image, such as class folders, for another task."""
+    if not dataset.labelled:
+        splits: dict[str, Examples] = {
+            name: dataclasses.replace(examples, labels=no_labels(len(examples), task, 0))
+            for name, examples in dataset.splits.items()
+        }
+        return dataclasses.replace(dataset, task=task, classes=(), splits=splits)
+    ids = [c.id for c in dataset.classes] + [""]
+    raw = {
+        name: RawSplit(
+            examples,
+            [ids[label] for label in examples.labels.tolist()],
+            lambda row, path=examples.path: f"the label of {path(row)}",  # type: ignore[misc]
+        )
+        for name, examples in dataset.splits.items()
+    }
+    result = with_labels(dataset, raw, task, origin=dataset.source)
+    named = {c.id: c for c in dataset.classes}
+    return dataclasses.replace(result, classes=tuple(named.get(c.id, c) for c in result.classes))
