@@ -128,19 +128,25 @@ class Trainer:
 
     def _compute_features(self, variables: Variables) -> dict[str, features.Features]:
         setup = self.setup
-        images = sum(map(len, setup.stores.values()))
-        with self.clock.doing("compile"), waiting("compiling"):
-            extractor = features.extractor_for(setup)
-            extractor.compile()
-        self._start_monitor()
-        before = self.clock.stepping()
-        with self.clock.doing("steps"):
-            found = features.extract(
-                setup, extractor, to_device(variables, setup.target.replicated)
+        features.classifier_of(setup.network)  # Refuses a model without one, before any work.
+        found = features.extract(
+            Model(setup.card, *variables),
+            setup.plain_stores,
+            setup.target,
+            cache=setup.config.cache if self.recorder else "off",  # A benchmark does all the work.
+            context=self.context,
+            network=setup.network,
+            on_start=self._start_monitor,
+        )
+        if found.cached:
+            notes.note(
+                f"The features of {found.cached:,} of {found.cached + found.computed:,} images "
+                "came from the cache, so the time and speed leave out that work."
             )
-        self.use.speed = Speed(images / (self.clock.stepping() - before), setup.forward_flops)
-        self.use.devices |= extractor.devices_used
-        return found
+        if found.computed:
+            self.use.speed = Speed(found.computed / found.seconds, setup.forward_flops)
+            self.use.devices |= found.devices
+        return found.features
 
     def start_phase(
         self, phase: PhaseSetup, variables: Variables, resumed: Checkpoint | None = None
