@@ -14,8 +14,7 @@ import time
 from onchip.benchmarking.prices import tpu_slice
 from onchip.config import TrainConfig
 from onchip.hardware.chips import memory_bytes
-from onchip.planning.dry_run import blank_dataset, dry_run
-from onchip.planning.forecast import forecast, stage_of
+from onchip.planning.dry_run import blank_dataset, blank_phase, dry_run, estimate_run
 from onchip.planning.tpu_topology import tpu_topology
 from onchip.recipes import load
 from onchip.training.memory import BatchSizeFinder, gibibytes
@@ -52,9 +51,9 @@ def compile_case(recipe: str, chip: str, every_program: bool) -> tuple[bool, str
     model = keras_model() if recipe == "keras" else None
     setup = dry_run(TrainConfig(data=data_for(recipe), recipe=recipe, model=model), target)
     limit = memory_bytes(target)
-    need = forecast(BatchSizeFinder(setup, limit)).need
+    need = estimate_run(BatchSizeFinder(setup, limit)).memory
     for schedule in setup.schedules if every_program else ():
-        phase_setup = stage_of(setup, schedule)
+        phase_setup = blank_phase(setup, schedule)
         phase_setup.evaluator.compile()
         for length in sorted(phase_setup.dispatch_lengths())[:-1]:
             phase_setup.lower(length).compile()

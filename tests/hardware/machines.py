@@ -1,4 +1,4 @@
-"""Machines written down as the probe would see them, and a stand-in for NVIDIA's library."""
+"""Machines written down as the probe would see them, and a fake for NVIDIA's library."""
 
 import dataclasses
 import time
@@ -70,6 +70,7 @@ class Card:
     uuid: str = "GPU-aaaa"
     percent: int = 0
     used: int = GIB
+    reserved: int = GIB // 2
     energy_mj: int = 1000
     mig: bool = False
     memory_by_pid: dict = dataclasses.field(default_factory=dict)
@@ -87,6 +88,12 @@ def pynvml(*cards, failure=None):
         if card.mig:
             raise NVMLError("Not Supported")
         return SimpleNamespace(gpu=card.percent)
+
+    def memory(card, version=None):
+        common = {"total": 16 * GIB, "free": 16 * GIB - card.reserved - card.used}
+        if version:
+            return SimpleNamespace(**common, used=card.used, reserved=card.reserved)
+        return SimpleNamespace(**common, used=card.used + card.reserved)
 
     def samples(card, since):
         if card.mig or not card.percent_by_pid:
@@ -110,9 +117,8 @@ def pynvml(*cards, failure=None):
         nvmlDeviceGetMigMode=lambda card: [int(card.mig)] * 2,
         nvmlDeviceGetPowerUsage=lambda card: 20_000,
         nvmlDeviceGetTotalEnergyConsumption=lambda card: card.energy_mj,
-        nvmlDeviceGetMemoryInfo=lambda card: SimpleNamespace(
-            total=16 * GIB, used=card.used, free=16 * GIB - card.used
-        ),
+        nvmlDeviceGetMemoryInfo=memory,
+        nvmlMemory_v2=0x02000028,
         nvmlDeviceGetComputeRunningProcesses=lambda card: [
             SimpleNamespace(pid=pid, usedGpuMemory=held) for pid, held in card.memory_by_pid.items()
         ],

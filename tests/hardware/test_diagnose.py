@@ -20,8 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onchip.hardware
-from onchip.hardware.diagnose import diagnose, expected_platform, explain_failure
-from onchip.hardware.diagnose_gpu import visible_gpus
+from onchip.hardware.diagnose import diagnose, expected_platform, explain_failure, visible_gpus
 from onchip.hardware.facts import Process
 
 NO_DRIVER = {"driver": "", "gpus": (), "nvidia_nodes": ()}
@@ -173,7 +172,7 @@ def test_a_failure_has_one_cause_and_its_fix(name):
 
 
 @pytest.mark.parametrize("name", STOPPED)
-def test_the_cpu_is_always_a_way_on(name):
+def test_the_cpu_is_always_an_alternative(name):
     assert all(finding.level == "note" for finding in diagnose(STOPPED[name][0], "cpu"))
 
 
@@ -243,6 +242,7 @@ def test_visible_devices_follow_cudas_rules(listed, uuids):
         st.sampled_from(["CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS", "TPU_NAME"]), st.text()
     ),
 )
+@pytest.mark.slow
 def test_any_failure_gets_a_cause_and_a_fix(facts, device, env):
     found = explain_failure(dataclasses.replace(facts, env=env), device, "it broke")
     blocking = [finding for finding in found if finding.level == "blocks"]

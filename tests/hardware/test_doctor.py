@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 import onchip
 import onchip.api.doctor as api
 from onchip.cli import app
-from onchip.hardware import checkup
-from onchip.hardware.checkup import Checkup
+from onchip.hardware import device_check
+from onchip.hardware.device_check import CheckResult
 
 CPU = {"platform": "cpu", "id": 0, "name": "cpu", "check": "passed", "precision": "float32"}
 GPU = CPU | {"platform": "gpu", "name": "Tesla T4", "uuid": "GPU-aaaa", "memory_bytes": 12 * GIB}
@@ -22,7 +22,9 @@ def machine(monkeypatch):
     def become(facts, **answers):
         monkeypatch.setattr(api, "probe", lambda **options: facts)
         if answers:
-            monkeypatch.setattr(checkup, "in_a_child", lambda platform, limit: answers[platform])
+            monkeypatch.setattr(
+                device_check, "run_in_child", lambda platform, limit: answers[platform]
+            )
 
     return become
 
@@ -39,6 +41,7 @@ def broken_jax(machine, monkeypatch, tmp_path):
     return install
 
 
+@pytest.mark.slow
 def test_the_cpu_is_checked_in_a_child(machine):
     machine(cpu_machine())
     done = CliRunner().invoke(app, ["doctor", "--json"])
@@ -53,21 +56,21 @@ def test_the_cpu_is_checked_in_a_child(machine):
 
 def test_a_live_jax_is_asked_in_place(monkeypatch):
     count = len(jax.devices("cpu"))
-    monkeypatch.delattr(checkup, "in_a_child")
+    monkeypatch.delattr(device_check, "run_in_child")
     devices = [d for d in onchip.doctor("cpu")["devices"] if d["platform"] == "cpu"]
     assert [device["check"] for device in devices] == ["passed"] * count
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_half_precision_is_within_its_tolerance_and_not_within_float32s(precision):
-    error = checkup.relative_error(jax.devices("cpu")[0], precision)
-    assert checkup.TOLERANCE["float32"] < error < checkup.TOLERANCE[precision] / 2
+    error = device_check.relative_error(jax.devices("cpu")[0], precision)
+    assert device_check.TOLERANCE["float32"] < error < device_check.TOLERANCE[precision] / 2
 
 
 @pytest.mark.parametrize("error", [0.5, float("nan")])
 def test_a_wrong_answer_makes_the_device_unusable(machine, monkeypatch, error):
     machine(cpu_machine(jax_live=True))
-    monkeypatch.setattr(checkup, "relative_error", lambda device, precision: error)
+    monkeypatch.setattr(device_check, "relative_error", lambda device, precision: error)
     done = CliRunner().invoke(app, ["doctor", "--json"])
     assert done.exit_code == 3
     assert json.loads(done.stdout)["findings"][0]["code"] == "wrong-answer"
@@ -85,6 +88,7 @@ def test_it_answers_when_jax_crashes(broken_jax):
     assert finding["cause"].endswith("Check failed")
 
 
+@pytest.mark.slow
 def test_it_answers_when_jax_hangs(broken_jax):
     broken_jax("import time; time.sleep(600)")
     result = onchip.doctor(timeout=0.5)
@@ -105,9 +109,9 @@ def test_it_answers_when_the_driver_hangs(machine, monkeypatch):
         over.wait(60 * ask_driver)
         return gpu_machine()
 
-    machine(None, cpu=Checkup([CPU]))
+    machine(None, cpu=CheckResult([CPU]))
     monkeypatch.setattr(api, "probe", probe)
-    monkeypatch.setattr(api, "LEAST_PROBE_S", 0)
+    monkeypatch.setattr(api, "MIN_PROBE_TIMEOUT_S", 0)
     result = onchip.doctor(timeout=0.01)
     over.set()
     assert [finding["code"] for finding in result["findings"]] == ["driver-hangs"]
@@ -116,7 +120,7 @@ def test_it_answers_when_the_driver_hangs(machine, monkeypatch):
 def test_gpus_are_listed_with_the_drivers_figures_even_when_hidden(machine):
     other = card("Tesla T4", 7.5, "GPU-bbbb")
     facts = gpu_machine(other, T4, env={"CUDA_VISIBLE_DEVICES": "1"})
-    machine(facts, gpu=Checkup([GPU, CPU]))
+    machine(facts, gpu=CheckResult([GPU, CPU]))
     result = onchip.doctor()
     first, second, cpu = result["devices"]
     assert (first["uuid"], first["check"], second["check"]) == ("GPU-aaaa", "passed", "not run")
@@ -126,7 +130,9 @@ def test_gpus_are_listed_with_the_drivers_figures_even_when_hidden(machine):
 
 
 def test_an_unusable_gpu_gets_its_fix_and_the_cpu_is_still_checked(machine):
-    machine(gpu_machine(packages=JAX), gpu=Checkup([], "Unknown backend"), cpu=Checkup([CPU]))
+    machine(
+        gpu_machine(packages=JAX), gpu=CheckResult([], "Unknown backend"), cpu=CheckResult([CPU])
+    )
     done = CliRunner().invoke(app, ["doctor"])
     assert done.exit_code == 3
     for words in ("Tesla T4", "not run", "no CUDA plugin", "jax[cuda13]", "--device cpu"):
@@ -134,8 +140,8 @@ def test_an_unusable_gpu_gets_its_fix_and_the_cpu_is_still_checked(machine):
 
 
 def test_a_tpu_that_waits_for_its_other_hosts_is_listed_and_explained(machine):
-    hung = Checkup([], "JAX was still starting the TPU after 120 s.", "hung")
-    machine(tpu_machine(), tpu=hung, cpu=Checkup([CPU]))
+    hung = CheckResult([], "JAX was still starting the TPU after 120 s.", "hung")
+    machine(tpu_machine(), tpu=hung, cpu=CheckResult([CPU]))
     result = onchip.doctor()
     assert (result["devices"][0]["name"], result["devices"][0]["memory_bytes"]) == (
         "TPU v5e",
@@ -145,6 +151,6 @@ def test_a_tpu_that_waits_for_its_other_hosts_is_listed_and_explained(machine):
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf")])
-def test_a_senseless_timeout_is_refused(timeout):
+def test_an_invalid_timeout_is_refused(timeout):
     with pytest.raises(onchip.InputError, match="--timeout"):
         onchip.doctor(timeout=timeout)

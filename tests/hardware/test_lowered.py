@@ -4,7 +4,7 @@ import re
 
 import jax
 import pytest
-from hardware.jobs import job_for, needs_libtpu
+from hardware.setups import needs_libtpu, setup_for
 
 from onchip.hardware import compile_cache
 from onchip.hardware.target import Target
@@ -27,7 +27,7 @@ schedule = { rate = 0.05 }
 
 
 def lower(target, folder, **options):
-    setup = job_for(target, folder, RECIPE, **options)
+    setup = setup_for(target, folder, RECIPE, **options)
     return setup.on_pixels(setup.schedules[0]).lower()
 
 
@@ -36,7 +36,7 @@ def lower(target, folder, **options):
     params=[
         ("gpu", "bfloat16", "bf16"),
         ("gpu", "float16", "f16"),
-        pytest.param(("tpu", "bfloat16", "bf16"), marks=needs_libtpu),
+        pytest.param(("tpu", "bfloat16", "bf16"), marks=[needs_libtpu, pytest.mark.slow]),
     ],
     ids=lambda case: "-".join(case[:2]),
 )
@@ -62,9 +62,9 @@ def test_a_step_never_talks_to_the_host(step):
 
 
 def test_the_state_is_donated_and_stays_float32_while_the_data_is_kept(step):
-    (state, window), _ = step[0].args_info
+    (state, inputs), _ = step[0].args_info
     assert all(leaf.donated for leaf in jax.tree.leaves(state))
-    assert not any(leaf.donated for leaf in jax.tree.leaves(window))
+    assert not any(leaf.donated for leaf in jax.tree.leaves(inputs))
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state.params)} == {"float32"}
 
 
@@ -75,6 +75,7 @@ def on_v3(tmp_path_factory):
         return lowered, lowered.compile().as_text()
 
 
+@pytest.mark.slow
 @needs_libtpu
 def test_the_tpu_compiler_updates_the_weights_in_place(on_v3):
     lowered, text = on_v3
@@ -83,10 +84,11 @@ def test_the_tpu_compiler_updates_the_weights_in_place(on_v3):
     assert aliased == len(jax.tree.leaves(state))
 
 
+@pytest.mark.slow
 @needs_libtpu
-def test_the_devices_meet_once_a_step_for_all_the_gradients(on_v3):
-    meetings = re.findall(r"= (.*?) (all-\w+|all-to-all|collective-permute)[\w-]*\(", on_v3[1])
-    assert {kind for _, kind in meetings} == {"all-reduce"}
+def test_the_devices_communicate_once_a_step_for_all_the_gradients(on_v3):
+    collectives = re.findall(r"= (.*?) (all-\w+|all-to-all|collective-permute)[\w-]*\(", on_v3[1])
+    assert {kind for _, kind in collectives} == {"all-reduce"}
     # Any others carry single numbers: the count of readable images, and the step's report.
-    arrays = (re.findall(r"\[(?!1?\])", shapes) for shapes, _ in meetings)
+    arrays = (re.findall(r"\[(?!1?\])", shapes) for shapes, _ in collectives)
     assert [len(found) for found in arrays if found] == [6]

@@ -3,7 +3,7 @@ import re
 
 import jax
 import pytest
-from hardware.jobs import job_for, needs_libtpu
+from hardware.setups import needs_libtpu, setup_for
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -32,9 +32,10 @@ schedule = { rate = 0.05 }
 @pytest.fixture(scope="module")
 def setup(tmp_path_factory):
     cpu = Target("cpu", "float32", tuple(jax.devices("cpu")[:1]))
-    return job_for(cpu, tmp_path_factory.mktemp("setup"), WIDE, side=2)
+    return setup_for(cpu, tmp_path_factory.mktemp("setup"), WIDE, side=2)
 
 
+@pytest.mark.slow
 def test_the_advice_fits_by_the_compilers_analysis(setup, monkeypatch):
     monkeypatch.setattr(chips, "memory_bytes", lambda target: 8 * MIB)
     error = memory.explain_out_of_memory(OUT_OF_MEMORY, setup)
@@ -42,17 +43,19 @@ def test_the_advice_fits_by_the_compilers_analysis(setup, monkeypatch):
     parts, batch = map(int, re.findall(r"--(?:accumulate|batch-size) (\d+)", error.fix))
     assert 1000 % parts == 0
     assert 64 <= batch < 500
-    sizer = memory.BatchSizeFinder(setup, 8 * MIB)
+    finder = memory.BatchSizeFinder(setup, 8 * MIB)
     # The hidden layer alone takes 4 bytes a unit and example.
-    assert 4 * 4096 * batch < sizer.measure(batch, 1).bytes < 8 * MIB
-    assert 4 * 4096 * 1000 / parts < sizer.measure(1000, parts).bytes < 8 * MIB
+    assert 4 * 4096 * batch < finder.measure(batch, 1).bytes < 8 * MIB
+    assert 4 * 4096 * 1000 / parts < finder.measure(1000, parts).bytes < 8 * MIB
 
 
+@pytest.mark.slow
 def test_xla_takes_the_options_that_a_gpus_step_is_measured_with(setup):
     as_gpu = dataclasses.replace(setup, target=Target("gpu", "float32", setup.target.devices))
     assert memory.BatchSizeFinder(as_gpu, MIB).measure(1, 1).within(MIB)
 
 
+@pytest.mark.slow
 def test_weights_that_fill_the_device_leave_no_batch_to_name(setup, monkeypatch):
     monkeypatch.setattr(chips, "memory_bytes", lambda target: 1000)
     assert "No batch size fits" in memory.explain_out_of_memory(OUT_OF_MEMORY, setup).fix
@@ -101,6 +104,7 @@ def test_the_search_names_only_what_it_measured(fixed, each, start, says_how_muc
         assert low >= fitting[-1]
 
 
+@pytest.mark.slow
 @needs_libtpu
 def test_the_tpu_compiler_tells_what_a_program_needs_whether_or_not_it_fits():
     def spread(rows):
@@ -118,5 +122,5 @@ def test_the_tpu_compiler_tells_what_a_program_needs_whether_or_not_it_fits():
 
 def test_an_older_refusal_is_read_too():
     refusal = "Ran out of memory in memory space hbm. Used 20.50G of 15.75G hbm. Exceeded hbm"
-    assert memory.wanted_bytes(refusal) == 20.5 * 2**30
-    assert memory.wanted_bytes("Used 17.00M of 16.00M vmem") is None
+    assert memory.requested_bytes(refusal) == 20.5 * 2**30
+    assert memory.requested_bytes("Used 17.00M of 16.00M vmem") is None

@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from hardware.jobs import job_for, needs_libtpu
+from hardware.setups import needs_libtpu, setup_for
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -15,8 +15,7 @@ from onchip.config import TrainConfig
 from onchip.data.sources.builtin import KNOWN
 from onchip.hardware import chips
 from onchip.hardware.target import Target
-from onchip.planning.dry_run import BUILT_IN, dry_run
-from onchip.planning.forecast import forecast
+from onchip.planning.dry_run import BUILT_IN, dry_run, estimate_run
 from onchip.planning.tpu_topology import tpu_topology
 from onchip.training import memory
 from onchip.training.memory import BatchSizeFinder
@@ -24,7 +23,7 @@ from onchip.training.prepare import build_setup
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
+def fake_tpu(monkeypatch):
     """A target that is treated as a TPU and has a CPU's device."""
     target = Target("tpu", "bfloat16", tuple(jax.devices("cpu")[:1]))
     monkeypatch.setattr("onchip.api.plan.tpu_topology", lambda *_: target)
@@ -40,6 +39,7 @@ def photos(tmp_path):
     return tmp_path / "photos"
 
 
+@pytest.mark.slow
 @needs_libtpu
 def test_the_tpu_compiler_compiles_a_recipe():
     arguments = "plan mnist --recipe mnist-mlp --target v5e-8 --no-search --json"
@@ -58,6 +58,7 @@ def test_the_tpu_compiler_compiles_a_recipe():
     assert cost["usd"] == pytest.approx(result["time_lower_bound_s"] / 3600 * cost["usd_per_hour"])
 
 
+@pytest.mark.slow
 @needs_libtpu
 @pytest.mark.parametrize(
     ("generation", "count", "devices", "hosts"),
@@ -79,12 +80,12 @@ def test_slices_have_their_real_shape(generation, count, devices, hosts):
     assert 0.9 < chips.memory_bytes(target) / chip.memory_bytes < 1.01
 
 
-def test_a_batch_that_is_too_large_gets_one_that_fits(stand_in, monkeypatch):
-    def of_stage(phase_setup):
+def test_a_batch_that_is_too_large_gets_one_that_fits(fake_tpu, monkeypatch):
+    def estimate_phase(phase_setup):
         share = phase_setup.schedule.phase.batch_size // phase_setup.setup.config.accumulate
         return memory.MemoryEstimate(share <= 100, 2**30 + share * 2**27)
 
-    monkeypatch.setattr(memory, "estimate_phase", of_stage)
+    monkeypatch.setattr(memory, "estimate_phase", estimate_phase)
     monkeypatch.setattr(chips, "memory_bytes", lambda target: 2**30 + 100 * 2**27)
     done = CliRunner().invoke(
         app, ["plan", "mnist", "--recipe", "fashion-cnn", "--target", "v5e-1"]
@@ -95,45 +96,46 @@ def test_a_batch_that_is_too_large_gets_one_that_fits(stand_in, monkeypatch):
     assert "96 fits; 128 does not. With --accumulate 20 the batch of 1,000 fits too." in text
 
 
-def test_the_outline_is_what_train_makes_and_decodes_nothing(stand_in, photos, monkeypatch):
+def test_the_dry_run_is_what_train_makes_and_decodes_nothing(fake_tpu, photos, monkeypatch):
     def sizes(setup):
         return {split: (len(s), s.shape, s.kind) for split, s in setup.stores.items()}
 
     config = TrainConfig(data=photos, from_scratch=True)
-    real = build_setup(config, stand_in)
+    real = build_setup(config, fake_tpu)
     monkeypatch.delattr(Image.Image, "load")
-    setup = dry_run(config, stand_in)
+    setup = dry_run(config, fake_tpu)
     assert (sizes(setup), setup.recipe, setup.card) == (sizes(real), real.recipe, real.card)
 
 
-def test_weights_are_never_downloaded(stand_in, photos, monkeypatch, tmp_path):
+def test_weights_are_never_downloaded(fake_tpu, photos, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
     with pytest.raises(onchip.InputError, match=r"plan downloads nothing.\n.*hf download facebook"):
         onchip.plan(photos, target="v5e-1")
 
 
-def test_built_in_data_needs_no_download_and_gets_its_usual_recipe(stand_in):
-    setup = dry_run(TrainConfig(data="cifar10"), stand_in)
+def test_built_in_data_needs_no_download_and_gets_its_usual_recipe(fake_tpu):
+    setup = dry_run(TrainConfig(data="cifar10"), fake_tpu)
     assert (setup.recipe_name, len(setup.stores["train"])) == ("cifar10-94", 50_000)
     assert set(BUILT_IN) == {name for name, known in KNOWN.items() if known.addresses}
 
 
-def test_data_in_a_bucket_is_refused(stand_in, monkeypatch):
+def test_data_in_a_bucket_is_refused(fake_tpu, monkeypatch):
     monkeypatch.setattr("onchip.planning.dry_run.open_data", None)
     with pytest.raises(onchip.InputError, match="local copy"):
         onchip.plan("s3://bucket/photos", target="v5e-1")
 
 
-def test_a_phase_on_features_counts_one_pass_over_the_images(stand_in, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_phase_on_features_counts_one_pass_over_the_images(fake_tpu, tmp_path, monkeypatch):
     monkeypatch.setattr(chips, "chip_for", lambda kind: chips.Chip("", {"bfloat16": 1e6}, 2**30, 1))
-    setup = job_for(stand_in, tmp_path)
+    setup = setup_for(fake_tpu, tmp_path)
     phase = dataclasses.replace(setup.recipe.phase[0], inputs="features")
     setup = dataclasses.replace(setup, recipe=dataclasses.replace(setup.recipe, phase=(phase,)))
-    ahead = forecast(BatchSizeFinder(setup, 2**30))
+    estimate = estimate_run(BatchSizeFinder(setup, 2**30))
     an_image = 2 * (8 * 8 * 4 * 27 + 4 * 4 * 4 * 3)
-    assert ahead.least_s == pytest.approx(2010 * an_image / 1e6)
-    assert ahead.need.within(2**30)
+    assert estimate.min_seconds == pytest.approx(2010 * an_image / 1e6)
+    assert estimate.memory.within(2**30)
 
 
 @pytest.mark.parametrize("target", ["h100", "v5e", "v5e-7", "v3-24", ""])

@@ -53,7 +53,7 @@ def test_train_exits_3_before_it_looks_at_the_data(machine, tmp_path, facts, dev
     assert not (out / "run.json").exists()
 
 
-def test_a_suspicion_does_not_stop_a_gpu_that_starts(machine):
+def test_a_likely_fault_does_not_stop_a_gpu_that_starts(machine):
     machine(gpu_machine(packages=JAX), [Device()])
     target = select.select()
     assert (target.platform, target.precision, target.notes) == ("gpu", "float16", ())

@@ -18,9 +18,9 @@ from onchip.hardware.facts import Facts
 from onchip.runs.folder import RunFolder
 
 # The command, but giving up on a silent host sooner.
-IMPATIENT = (
-    "import os; from onchip.distributed import heartbeat; from onchip.cli import main; "
-    "heartbeat.SILENCE_S = float(os.environ.get('SILENCE_S', heartbeat.SILENCE_S)); main()"
+COMMAND = (
+    "import os; from onchip.distributed import group; from onchip.cli import main; "
+    "group.HEARTBEAT_TIMEOUT_S = float(os.environ.get('HEARTBEAT_TIMEOUT_S', 45)); main()"
 )
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
@@ -41,7 +41,7 @@ def launch(tmp_path):
             words += [*(second if index else ()), *(() if slurm else place)]
             started.append(
                 subprocess.Popen(
-                    [sys.executable, "-c", IMPATIENT, "train", *map(str, words)],
+                    [sys.executable, "-c", COMMAND, "train", *map(str, words)],
                     cwd=home,
                     env=os.environ | (variables if slurm else {}) | (env or {}),
                     stdout=subprocess.PIPE,
@@ -79,6 +79,7 @@ def wait_for_checkpoint(run, hosts, after=0):
     pytest.fail(f"no checkpoint: {[host.poll() and host.communicate()[1] for host in hosts]}")
 
 
+@pytest.mark.slow
 def test_two_hosts_of_two_devices_match_one_device(launch, tmp_path):
     first, second = (ended(host, 0) for host in launch("--devices", 2, slurm=True))
     alone = onchip.train(
@@ -95,7 +96,8 @@ def test_two_hosts_of_two_devices_match_one_device(launch, tmp_path):
 
 
 @posix
-def test_the_job_ends_clearly_and_resumes_whichever_way_a_host_goes(launch, tmp_path):
+@pytest.mark.slow
+def test_the_job_ends_clearly_and_resumes_after_a_signal_a_kill_and_a_freeze(launch, tmp_path):
     run = RunFolder(tmp_path / "host0" / "run")
     flags, step = ("--resume", "--checkpoint-every", 0.2), 0
 
@@ -112,16 +114,18 @@ def test_the_job_ends_clearly_and_resumes_whichever_way_a_host_goes(launch, tmp_
     signalled, answer = interrupt(1, signal.SIGTERM)
     assert ended(signalled, 75)["steps"] == answer["steps"] == step
     assert "Lost" in interrupt(0, signal.SIGKILL)[1]["error"]["cause"]
-    frozen = interrupt(1, signal.SIGSTOP, env={"SILENCE_S": "6"})[1]
+    frozen = interrupt(1, signal.SIGSTOP, env={"HEARTBEAT_TIMEOUT_S": "6"})[1]
     assert "Lost host 1, silent" in frozen["error"]["cause"]
     assert len(run.record()["receipt"]["stretches"]) == 3
 
 
+@pytest.mark.slow
 def test_hosts_with_other_settings_are_refused(launch):
     for host in launch(second=["--lr", 0.5]):
         assert "differ in their settings" in ended(host, 2)["error"]["cause"]
 
 
+@pytest.mark.slow
 def test_one_hosts_error_reaches_the_other(launch):
     first, second = launch(second=["--val", "nowhere"])
     assert "nowhere" in ended(second, 2)["error"]["cause"]

@@ -1,4 +1,4 @@
-"""`onchip.doctor`."""
+"""`onchip doctor`: check each device, and explain any that cannot be used."""
 
 import dataclasses
 import platform as python
@@ -8,44 +8,49 @@ from typing import Any
 
 import onchip
 from onchip.core.validation import require
-from onchip.hardware import checkup
-from onchip.hardware.checkup import inventory
-from onchip.hardware.diagnose import diagnose, expected_platform, explain_checkup
+from onchip.hardware import device_check
+from onchip.hardware.device_check import inventory
+from onchip.hardware.diagnose import diagnose, expected_platform, explain_check
 from onchip.hardware.facts import Facts
 from onchip.hardware.probe import probe
 from onchip.hardware.select import check_device
 from onchip.hardware.target import Platform
 
-LEAST_PROBE_S = 5
+MIN_PROBE_TIMEOUT_S = 5
 
 
 def doctor(device: str = "auto", *, timeout: float = 120.0) -> dict[str, Any]:
     """List the devices, check a computation on each, and explain any that cannot be used.
 
-    `usable` in the result says whether `train` would run with this `device`, on `platform`.
-    Each attempt to start JAX gets `timeout` seconds, unless it is running in this process already.
+    Args:
+        device: "auto", "cpu", "gpu" or "tpu", as for `train`.
+        timeout: Seconds for each attempt to start JAX, unless it already runs in this process.
+
+    Returns:
+        `usable` (whether `train` would run with this `device`), `platform` (where it would),
+        `devices`, `findings`, `system`, `versions` and `environment`.
     """
     check_device(device)
     require(0 < timeout <= 86_400, "--timeout", timeout, "above 0, up to 86,400")
-    facts = _probe_within(max(timeout, LEAST_PROBE_S))
+    facts = _probe_within(max(timeout, MIN_PROBE_TIMEOUT_S))
     platform = expected_platform(facts, device)
     findings = diagnose(facts, device)
 
-    def check(platform: Platform) -> checkup.Checkup:
+    def check(platform: Platform) -> device_check.CheckResult:
         if facts.jax_live:
-            return checkup.in_this_process(platform)
-        return checkup.in_a_child(platform, timeout)
+            return device_check.run_here(platform)
+        return device_check.run_in_child(platform, timeout)
 
     checked = []
     if not any(finding.level == "blocks" for finding in findings):
         result = check(platform)
-        checked, findings = result.devices, explain_checkup(facts, device, result)
+        checked, findings = result.devices, explain_check(facts, device, result)
     if platform != "cpu" and not any(one["platform"] == "cpu" for one in checked):
-        # The way on is the CPU, so say whether that works.
+        # The alternative is the CPU, so check that too.
         result = check("cpu")
         checked += result.devices
         if not facts.jax_live:
-            findings += [f for f in explain_checkup(facts, "cpu", result) if f.level == "blocks"]
+            findings += [f for f in explain_check(facts, "cpu", result) if f.level == "blocks"]
     return {
         "platform": platform,
         "usable": not any(finding.level == "blocks" for finding in findings),
@@ -62,7 +67,7 @@ def doctor(device: str = "auto", *, timeout: float = 120.0) -> dict[str, Any]:
 
 
 def _probe_within(seconds: float) -> Facts:
-    """A wedged NVIDIA driver never returns, and cannot be interrupted."""
+    """A hung NVIDIA driver never returns, and cannot be interrupted."""
     answers: queue.SimpleQueue[Facts | Exception] = queue.SimpleQueue()
 
     def ask() -> None:

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onchip._jax_compat import jax_is_live
 from onchip.core.errors import InputError, suggest
 from onchip.core.files import replacing
-from onchip.hardware.probe import jax_is_live
 from onchip.hardware.select import select
 from onchip.runs import formats
 from onchip.storage.bucket import is_address

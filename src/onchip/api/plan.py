@@ -1,4 +1,4 @@
-"""`onchip.plan`."""
+"""`onchip plan`: compile a run's step for a TPU that has not been rented."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -51,55 +51,55 @@ def plan(
         )
     config = TrainConfig(**settings)
     offers = {kind: prices.lookup(target, spot=kind == "spot") for kind in ("on_demand", "spot")}
-    with notes.collect() as remarks:
+    with notes.collect() as messages:
         devices = tpu_topology(wanted.generation, wanted.chips, precision)
         from onchip.hardware import compile_cache
         from onchip.planning.dry_run import dry_run
 
         setup = dry_run(config, devices)
         with compile_cache.paused():
-            found = _measured(setup, wanted.chips, search)
+            found = _estimate(setup, wanted.chips, search)
     seconds = found["time_lower_bound_s"]
     return {
         "target": target,
         "recipe": setup.recipe_name,
         **found,
         "cost_lower_bound": {kind: _cost(seconds, price) for kind, price in offers.items()},
-        "notes": remarks,
+        "notes": messages,
     }
 
 
-def _measured(setup: "TrainSetup", chip_count: int, search: bool) -> dict[str, Any]:
-    from onchip.planning.forecast import forecast
+def _estimate(setup: "TrainSetup", chip_count: int, search: bool) -> dict[str, Any]:
+    from onchip.planning.dry_run import estimate_run
     from onchip.training.memory import BatchSizeFinder
 
     target, limit = setup.target, chips.memory_bytes(setup.target)
     per_chip = len(target.devices) // chip_count
-    sizer = BatchSizeFinder(setup, limit)
-    ahead = forecast(sizer)
-    fits = ahead.need.within(limit)
+    finder = BatchSizeFinder(setup, limit)
+    estimate = estimate_run(finder)
+    fits = estimate.memory.within(limit)
     largest = too_large = parts = None
     if search and setup.schedules[-1].phase.inputs == "pixels":
-        largest, too_large = sizer.largest_batch()
-        parts = sizer.parts_that_fit(largest) if largest and not fits else None
+        largest, too_large = finder.largest_batch()
+        parts = finder.accumulate_to_fit(largest) if largest and not fits else None
     return {
-        "compiled": ahead.need.compiled,
+        "compiled": estimate.memory.compiled,
         "fits": fits,
-        "memory_bytes": ahead.need.bytes and ahead.need.bytes * per_chip,
+        "memory_bytes": estimate.memory.bytes and estimate.memory.bytes * per_chip,
         "memory_limit_bytes": limit * per_chip,
         "device_kind": target.devices[0].device_kind,
         "chips": chip_count,
         "devices": len(target.devices),
         "hosts": len({device.process_index for device in target.devices}),
         "precision": target.precision,
-        "batch_size": sizer.batch_size,
+        "batch_size": finder.batch_size,
         "accumulate": setup.config.accumulate,
         "steps": setup.schedules[-1].last,
         "data": {split: len(store) for split, store in setup.stores.items()},
         "largest_batch": largest,
         "too_large_batch": too_large,
         "accumulate_to_fit": parts,
-        "time_lower_bound_s": ahead.least_s,
+        "time_lower_bound_s": estimate.min_seconds,
     }
 
 

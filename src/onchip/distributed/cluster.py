@@ -1,18 +1,26 @@
-"""Which hosts make up the job: by flags, by Slurm, or by a TPU pod's own list."""
+"""Which hosts make up the job (by flags, Slurm or a TPU pod's list), and connecting to them."""
 
+import atexit
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 
-from onchip.core.errors import InputError
+from onchip._jax_compat import detect_cluster, jax_is_live
+from onchip.core.errors import HardwareError, InputError, Interrupted
+from onchip.core.notes import say
+from onchip.core.shutdown import exit_now
 from onchip.core.validation import require
-from onchip.hardware.diagnose import expected_platform
-from onchip.hardware.diagnose_gpu import visible_gpus
+from onchip.hardware.diagnose import expected_platform, visible_gpus
 from onchip.hardware.facts import Facts
 
 JOIN_S = 300
+# Longer than onchip's own heartbeat timeout, because JAX aborts the process when this one runs out.
+JAX_HEARTBEAT_TIMEOUT_S = 135
 SLURM = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
 
 
@@ -47,29 +55,18 @@ def from_flags(coordinator: str | None, count: int | None, index: int | None) ->
 
 
 def may_be_detected(facts: Facts, device: str) -> bool:
-    """Whether `found` is worth its import of JAX."""
+    """False where `detect`, which imports JAX, would certainly find nothing."""
     return _in_slurm(os.environ) or expected_platform(facts, device) == "tpu"
 
 
 def detect(facts: Facts, device: str) -> ClusterSpec | None:
-    # JAX has no public way to ask how many hosts there are without also joining them.
-    from jax._src import clusters
-
-    on_tpu = expected_platform(facts, device) == "tpu"
-    kinds: list[Any] = [clusters.SlurmCluster] if _in_slurm(os.environ) else []
-    kinds += [clusters.GkeTpuCluster, clusters.GceTpuCluster] if on_tpu else []
-    for kind in kinds:
-        try:
-            if not kind.is_env_present():
-                continue
-        except (OSError, ImportError):
-            continue  # No metadata server. If this is a pod all the same, `Team.check` says so.
-        if (count := kind.get_process_count()) == 1:
-            return None
-        address = kind.get_coordinator_address(JOIN_S, os.environ.get("JAX_COORDINATOR_PORT"))
-        gpus = slurm_gpus(os.environ, len(visible_gpus(facts))) if kind.name == "slurm" else None
-        return ClusterSpec(address, count, kind.get_process_id(), gpus)
-    return None
+    """The hosts that Slurm or a TPU pod lists, or None if there is only this one."""
+    kinds = ["SlurmCluster"] if _in_slurm(os.environ) else []
+    kinds += ["GkeTpuCluster", "GceTpuCluster"] if expected_platform(facts, device) == "tpu" else []
+    if not (found := detect_cluster(kinds, JOIN_S)):
+        return None
+    gpus = slurm_gpus(os.environ, len(visible_gpus(facts))) if found.kind == "slurm" else None
+    return ClusterSpec(found.coordinator, found.process_count, found.process_id, gpus)
 
 
 def _in_slurm(env: Mapping[str, str]) -> bool:
@@ -85,3 +82,112 @@ def slurm_gpus(env: Mapping[str, str], visible: int) -> list[int] | None:
         return None
     share = visible // tasks
     return [int(env["SLURM_LOCALID"]) * share + offset for offset in range(share)]
+
+
+def connect(hosts: ClusterSpec, coordinator_closed: Callable[[], None]) -> None:
+    """Start `jax.distributed`, raising a clear error wherever JAX would abort the process."""
+    import jax
+
+    if jax_is_live():
+        raise InputError(
+            "JAX has already started in this process, too early for it to join other hosts.",
+            "Call onchip.train before anything else uses JAX.",
+        )
+    say(f"Host {hosts.index} of {hosts.count}: joining the others at {hosts.coordinator}.")
+    jax.config.update("jax_enable_preemption_service", False)  # onchip handles SIGTERM itself.
+    name = hosts.endpoint[0]
+    address = hosts.coordinator if hosts.index == 0 else _relay(hosts.endpoint, coordinator_closed)
+    joining: Future[None] = Future()
+
+    def join() -> None:
+        try:
+            jax.distributed.initialize(
+                address,
+                hosts.count,
+                hosts.index,
+                local_device_ids=hosts.gpus,
+                cluster_detection_method="deactivate",
+                initialization_timeout=2 * JOIN_S,
+                heartbeat_timeout_seconds=JAX_HEARTBEAT_TIMEOUT_S,
+                coordinator_bind_address=address if _is_loopback(name) else None,
+            )
+            joining.set_result(None)
+        except Exception as error:
+            joining.set_exception(error)
+
+    if hosts.index == 0:
+        _check_port(hosts)
+    # From a thread, because JAX's wait ignores signals, and aborts the process when it runs out.
+    threading.Thread(target=join, name="onchip-join", daemon=True).start()
+    try:
+        joining.result(JOIN_S)
+    except TimeoutError:
+        atexit.register(exit_now, HardwareError.exit_status)
+        raise HardwareError(
+            f"Not all {hosts.count} hosts joined at {hosts.coordinator} in {JOIN_S} s.",
+            "Start the command on each, and check that they can reach that port of host 0.",
+        ) from None
+    except BaseException as failure:
+        atexit.register(exit_now, 1 if isinstance(failure, Exception) else Interrupted.exit_status)
+        raise
+
+
+def _is_loopback(name: str) -> bool:
+    return name in ("localhost", "::1") or name.startswith("127.")
+
+
+def _check_port(hosts: ClusterSpec) -> None:
+    """JAX crashes on a port that is taken."""
+    name, port = hosts.endpoint
+    try:
+        socket.create_server(("127.0.0.1" if _is_loopback(name) else "", port)).close()
+    except OSError as error:
+        raise InputError(
+            f"Host 0 cannot listen on port {port}: {error.strerror}.",
+            "End the job that holds it, or give --coordinator another port.",
+        ) from None
+
+
+def _relay(upstream: tuple[str, int], closed: Callable[[], None]) -> str:
+    """A loopback address that leads to `upstream`. `closed` runs before JAX sees it close.
+
+    JAX aborts the process, with a stack trace, as soon as its connection to host 0 closes. Its
+    client's callback for that event crashes when it is a Python function.
+    """
+    listener = socket.create_server(("127.0.0.1", 0))
+
+    def serve() -> None:
+        while True:
+            local = listener.accept()[0]
+            try:
+                remote = socket.create_connection(upstream, timeout=10)
+            except OSError:
+                local.close()  # Host 0 has not started yet, and JAX will try again.
+                continue
+            remote.settimeout(None)
+            done = threading.Event()
+            _start_thread(_forward, local, remote, done, lambda: None)
+            _start_thread(_forward, remote, local, done, closed)
+
+    _start_thread(serve)
+    return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def _forward(
+    source: socket.socket, sink: socket.socket, done: threading.Event, closed: Callable[[], None]
+) -> None:
+    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with contextlib.suppress(OSError):
+        while block := source.recv(1 << 16):
+            with contextlib.suppress(OSError):  # The other direction reports its own source.
+                sink.sendall(block)
+    if not done.is_set():
+        done.set()
+        closed()
+    with contextlib.suppress(OSError):
+        sink.shutdown(socket.SHUT_RDWR)
+    source.close()
+
+
+def _start_thread(work: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, name="onchip-relay", daemon=True).start()

@@ -12,13 +12,11 @@ import xxhash
 
 from onchip.core.errors import InputError
 from onchip.distributed.group import ProcessGroup
-from onchip.hardware.monitors import UsageReport
+from onchip.hardware.monitors import WORST_FIRST, UsageReport
 from onchip.runs import formats
 from onchip.runs.folder import Checkpoint
 from onchip.runs.record import RunRecord
 from onchip.runs.writer import RunWriter, claim
-
-WORST_FIRST = ("contradicted", "unwitnessed", "confirmed")
 
 
 class ScratchWriter(RunWriter):

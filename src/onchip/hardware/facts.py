@@ -29,6 +29,8 @@ class Gpu:
     free_bytes: int | None = None
     others: tuple[Process, ...] = ()
     """Other processes that compute on it."""
+    reserved_bytes: int = 0
+    """The part of `memory_bytes` that the driver keeps for itself."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import os
 
+from onchip._jax_compat import jax_is_live
 from onchip.core.errors import InputError
-from onchip.hardware.probe import jax_is_live
 
 _live_at_fork = False
 _forked = False

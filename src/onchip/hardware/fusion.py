@@ -42,7 +42,7 @@ def product(left: ArrayLike, right: ArrayLike, axes: int) -> jax.Array:
 
 
 def no_fusion_on_cpu(function: Function) -> Function:
-    """`apart` for code that also runs on accelerators, whose compilers know what to fuse."""
+    """`no_fusion` for code that also runs on accelerators, whose compilers know what to fuse."""
     hinted = no_fusion()(function)
 
     @functools.wraps(function)

@@ -57,7 +57,7 @@ def cpu_identity() -> str:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control groups and their parents: a limit on any of them binds it."""
+    """This process's control groups and their parents: a limit on any of them applies."""
     for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):

@@ -53,9 +53,16 @@ def processes(handle: Any) -> dict[int, int | None]:
     return {process.pid: process.usedGpuMemory for process in listed}
 
 
+def memory_info(handle: Any) -> Any:
+    """Version 2 of the answer. Version 1 counts the driver's own reserve as `used`."""
+    import pynvml
+
+    return ask("DeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
+
+
 def read_gpu(handle: Any) -> Gpu:
     capability = ask("DeviceGetCudaComputeCapability", handle)
-    memory = ask("DeviceGetMemoryInfo", handle)
+    memory = memory_info(handle) or ask("DeviceGetMemoryInfo", handle)
     return Gpu(
         name=ask("DeviceGetName", handle) or "NVIDIA GPU",
         uuid=ask("DeviceGetUUID", handle) or "",
@@ -63,6 +70,7 @@ def read_gpu(handle: Any) -> Gpu:
         cores=ask("DeviceGetNumGpuCores", handle),
         memory_bytes=memory.total if memory else None,
         free_bytes=memory.free if memory else None,
+        reserved_bytes=getattr(memory, "reserved", 0),
         others=tuple(
             Process(pid, os.path.basename(ask("SystemGetProcessName", pid) or ""), held)  # noqa: PTH119
             for pid, held in processes(handle).items()

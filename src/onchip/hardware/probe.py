@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from onchip._jax_compat import jax_is_live
 from onchip.hardware import nvml
 from onchip.hardware.facts import Facts, Process
 from onchip.hardware.host import ROOT, read
@@ -42,11 +43,6 @@ _VARIABLES = (
 _PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu", "libtpu-nightly")
 
 
-def jax_is_live() -> bool:
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    return bridge is not None and bridge.backends_are_initialized()
-
-
 def probe(root: Path = ROOT, *, ask_driver: bool = True) -> Facts:
     pci = [(read(path / "vendor"), path) for path in sorted(root.glob("sys/bus/pci/devices/*"))]
     wsl = "microsoft" in read(root / "proc/sys/kernel/osrelease").lower()
@@ -65,7 +61,7 @@ def probe(root: Path = ROOT, *, ask_driver: bool = True) -> Facts:
 
 def _variables() -> dict[str, str]:
     found = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-    # Importing libtpu sets this one, for child processes too. That is not the user's doing.
+    # Importing libtpu sets this one, for child processes too. The user did not set it.
     spec = importlib.util.find_spec("libtpu") if "TPU_LIBRARY_PATH" in found else None
     if spec and spec.origin and Path(spec.origin).parent == Path(found["TPU_LIBRARY_PATH"]).parent:
         del found["TPU_LIBRARY_PATH"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, get_args
 
+from onchip._jax_compat import jax_is_live
 from onchip.core import notes
 from onchip.core.errors import HardwareError, InputError, suggest
 from onchip.hardware import chips
@@ -12,18 +13,20 @@ from onchip.hardware.diagnose import (
     diagnose,
     expected_platform,
     explain_failure,
+    free_share,
     refusal,
     started_without,
+    visible_gpus,
 )
-from onchip.hardware.diagnose_gpu import free_share, visible_gpus
 from onchip.hardware.facts import Facts
-from onchip.hardware.probe import jax_is_live, probe
+from onchip.hardware.fork import refuse_forked_child
+from onchip.hardware.probe import probe
 from onchip.hardware.target import Platform, Precision, Target
 
 if TYPE_CHECKING:
     import jax
 
-_MOST_SIMULATED = 256
+_MAX_SIMULATED = 256
 
 
 def select(
@@ -33,10 +36,18 @@ def select(
     precision: str = "auto",
     before_backend: Callable[[], None] | None = None,
 ) -> Target:
-    """Start JAX on `device`. The target's notes are printed here and belong in the receipt.
+    """Start JAX on `device`.
 
-    `before_backend` runs after JAX is imported and before it starts, for `jax.distributed`.
+    Args:
+        device: "cpu", "gpu", "tpu", or "auto" for the accelerator that the machine has.
+        count: How many devices of each host to use. Default: all, or one CPU device.
+        precision: "float32", "bfloat16", "float16", or "auto" for the fastest.
+        before_backend: Runs after JAX is imported and before it starts, for `jax.distributed`.
+
+    Returns:
+        The devices and precision. Its notes have been printed, and belong in the receipt.
     """
+    refuse_forked_child()
     check_device(device)
     _check_choice("precision", precision, get_args(Precision))
     if count is not None and count < 1:
@@ -46,16 +57,16 @@ def select(
     findings = diagnose(facts, device)
     if any(finding.level == "blocks" for finding in findings):
         raise refusal(findings, platform)
-    if platform == "cpu" and (count or 1) > _MOST_SIMULATED:
-        raise InputError(f"A CPU simulates at most {_MOST_SIMULATED} devices, not {count}.")
+    if platform == "cpu" and (count or 1) > _MAX_SIMULATED:
+        raise InputError(f"A CPU simulates at most {_MAX_SIMULATED} devices, not {count}.")
 
     found = _start(facts, device, count, before_backend)
     devices = _first(found, count, platform)
-    remarks = [f"{f.cause} {f.fix}".strip() for f in findings if f.level == "note"]
-    remarks += _device_notes(found, devices, platform)
-    target = Target(platform, choose_precision(precision, devices), devices, tuple(remarks))
-    for remark in remarks:
-        notes.note(remark)
+    messages = [f"{f.cause} {f.fix}".strip() for f in findings if f.level == "note"]
+    messages += _device_notes(found, devices, platform)
+    target = Target(platform, choose_precision(precision, devices), devices, tuple(messages))
+    for message in messages:
+        notes.note(message)
     return target
 
 
@@ -79,9 +90,9 @@ def _start(
 
     backend.prepare(platform, count)
     started_by_others = jax_is_live()
-    compile_cache.enable()
     if before_backend:
         before_backend()
+    compile_cache.enable(platform)
     try:
         return backend.start(platform, min(map(free_share, visible_gpus(facts)), default=1.0))
     except backend.StartError as error:
@@ -96,13 +107,13 @@ def _first(
 ) -> tuple[jax.Device, ...]:
     """`count` devices of each host."""
     hosts = [[d for d in found if d.process_index == i] for i in {d.process_index for d in found}]
-    there = min(map(len, hosts))
-    if count is not None and count > there:
-        cause = f"--devices {count} asks for more than the {there} that JAX has started with."
+    available = min(map(len, hosts))
+    if count is not None and count > available:
+        cause = f"--devices {count} asks for more than the {available} that JAX has started with."
         if platform == "cpu":
             fix = "Restart Python or the notebook's kernel, and ask for them in the first call."
             raise InputError(cause, fix)
-        raise HardwareError(cause, f"Pass --devices {there}, or leave it out.")
+        raise HardwareError(cause, f"Pass --devices {available}, or leave it out.")
     chosen = {device.id for host in hosts for device in host[:count]}
     return tuple(device for device in found if device.id in chosen)
 

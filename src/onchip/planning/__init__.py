@@ -1,1 +1,1 @@
-"""What a run would need of a TPU that is not here."""
+"""What a run would need on a TPU, found by compiling for it."""

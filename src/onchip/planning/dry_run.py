@@ -1,4 +1,4 @@
-"""Builds the setup that `train` would use, without decoding an image or downloading anything."""
+"""The setup that `train` would use, and its memory and time, without decoding or downloading."""
 
 import contextlib
 import dataclasses
@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+import jax
 import numpy as np
 
 from onchip.config import TrainConfig
+from onchip.core import notes
 from onchip.core.errors import InputError
 from onchip.core.files import cache_root
 from onchip.core.images import ImageClass, Preprocess
@@ -20,12 +22,17 @@ from onchip.data.prepare import prepare
 from onchip.data.scan import fact_type
 from onchip.data.sources import open_data
 from onchip.data.store import MAX_MEMORY_BYTES, MAX_SCANNED, BuiltStore, Store
+from onchip.hardware import chips
 from onchip.hardware.target import Target
+from onchip.models.network import TRAINING_PASSES
 from onchip.models.pretrained import is_pretrained
 from onchip.recipes import load, resolve
 from onchip.storage.bucket import is_address
+from onchip.training import features, memory
+from onchip.training.memory import BatchSizeFinder, MemoryEstimate
 from onchip.training.prepare import build_setup
-from onchip.training.setup import TrainSetup
+from onchip.training.schedule import PhaseSchedule
+from onchip.training.setup import PhaseSetup, TrainSetup
 
 # The built-in data sets that would have to be downloaded: shape, classes, train and test counts.
 BUILT_IN = {
@@ -49,7 +56,7 @@ def blank_dataset(
     names = _CIFAR10.split() if name == "cifar10" else map(str, range(classes))
     return Dataset(
         source=name,
-        format="outline",
+        format="blank",
         builtin=name if name in BUILT_IN else None,
         classes=tuple(ImageClass.of(str(number), text) for number, text in enumerate(names)),
         splits={"train": split(train), "test": split(test)},
@@ -59,7 +66,7 @@ def blank_dataset(
 def empty_store(
     examples: Examples, rows: np.ndarray, preprocess: Preprocess, **_: Any
 ) -> BuiltStore:
-    """In the place of `stock`: the store that it would make if every image were readable."""
+    """The store that `build_store` would make if every image were readable."""
     kind: Literal["memory", "cache", "stream"] = "stream" if len(rows) > MAX_SCANNED else "cache"
     if isinstance(examples, Arrays):
         as_it_is = examples.pixels.shape[1:] == preprocess.shape and preprocess.crop_fraction == 1
@@ -71,27 +78,29 @@ def empty_store(
         examples=examples,
         rows=rows,
         labels=examples.labels[rows],
-        load=_refuse,
+        load=_no_pixels,
         identify=lambda rows: rows.astype(np.uint64),
     )
     return BuiltStore(store, np.zeros(len(rows), fact_type(False)))
 
 
-def _refuse(rows: np.ndarray) -> NoReturn:
-    raise AssertionError("an outline has no pixels")
+def _no_pixels(rows: np.ndarray) -> NoReturn:
+    raise AssertionError("a dry run has no pixels")
 
 
 def dry_run(config: TrainConfig, target: Target) -> TrainSetup:
-    dataset = _known(config.data)
+    """What `build_setup` would return, with stores that hold no pixels."""
+    dataset = _without_download(config.data)
     if not isinstance(dataset, Dataset):
         dataset = open_data(dataset, cache=cache_root(config.cache))
-    config = dataclasses.replace(config, data=dataset, val=_known(config.val))
+    config = dataclasses.replace(config, data=dataset, val=_without_download(config.val))
     recipe = config.recipe or resolve.choose(dataset, config, target.platform)[0]
     with _cached_only(config.model_name or load.load(recipe).model.pretrained):
-        return build_setup(config, target, prepare=functools.partial(prepare, stock=empty_store))
+        without_pixels = functools.partial(prepare, stock=empty_store)
+        return build_setup(config, target, prepare=without_pixels)
 
 
-def _known(data: Any) -> Any:
+def _without_download(data: Any) -> Any:
     if isinstance(data, str) and is_address(data):
         raise InputError(
             f"{data} would have to be downloaded, and plan downloads nothing.",
@@ -121,3 +130,59 @@ def _cached_only(weights: str | None) -> Iterator[None]:
         yield
     finally:
         constants.HF_HUB_OFFLINE = before
+
+
+@dataclasses.dataclass(frozen=True)
+class RunEstimate:
+    memory: MemoryEstimate
+    """Of the most demanding program."""
+    min_seconds: float | None
+    """The matrix arithmetic at the chips' peak rate, which no run reaches."""
+
+
+def estimate_run(finder: BatchSizeFinder) -> RunEstimate:
+    setup = finder.setup
+    estimates, flops = [], 0.0
+    on_pixels = [schedule for schedule in setup.schedules if schedule.phase.inputs == "pixels"]
+    if on_pixels:
+        estimates.append(finder.measure(finder.batch_size, setup.config.accumulate))
+        flops += sum(_flops(setup, schedule, estimates[0]) for schedule in on_pixels)
+    for schedule in setup.schedules:
+        if schedule.phase.inputs == "features":
+            estimates += _on_features(setup, schedule)
+            flops += setup.forward_flops * sum(map(len, setup.stores.values()))
+    chip = chips.chip_for(setup.target.devices[0].device_kind)
+    peak = chip and chip.peak_flops[setup.target.precision] * len(setup.target.devices)
+    return RunEstimate(memory.largest_estimate(estimates), flops / peak if peak else None)
+
+
+def _flops(setup: TrainSetup, schedule: PhaseSchedule, need: MemoryEstimate) -> float:
+    """The textbook count includes gradients that nobody needs, and the compiler's other work."""
+    per_step: float = setup.forward_flops * TRAINING_PASSES * schedule.phase.batch_size
+    if need.flops:
+        per_step = min(per_step, need.flops * setup.config.accumulate * len(setup.target.devices))
+    return per_step * (schedule.last - schedule.first)
+
+
+def _on_features(setup: TrainSetup, schedule: PhaseSchedule) -> Iterator[MemoryEstimate]:
+    notes.say("Compiling the network that computes features, and the step that fits them.")
+    phase_setup = blank_phase(setup, schedule)
+    yield memory.estimate_program(features.extractor_for(setup).compile)
+    yield memory.estimate_phase(phase_setup)
+
+
+def blank_phase(setup: TrainSetup, schedule: PhaseSchedule) -> PhaseSetup:
+    """The phase as `train` would set it up, with blank features in place of computed ones."""
+    if schedule.phase.inputs == "pixels":
+        return setup.on_pixels(schedule)
+    classifier = features.classifier_of(setup.network).classifier
+    kernel: jax.ShapeDtypeStruct = setup.network.shapes[0][f"{classifier}.kernel"]
+    blank = {
+        split: features.Features(
+            np.broadcast_to(np.float32(0), (len(store), kernel.shape[0])),
+            store.labels,
+            np.ones(len(store), bool),
+        )
+        for split, store in setup.stores.items()
+    }
+    return features.on_features(setup, schedule, blank)

@@ -6,8 +6,9 @@ import math
 import os
 from collections.abc import Iterator
 
+from onchip._jax_compat import jax_is_live
 from onchip.core.errors import HardwareError, InputError
-from onchip.hardware.probe import jax_is_live, probe
+from onchip.hardware.probe import probe
 from onchip.hardware.select import choose_precision
 from onchip.hardware.target import Target
 
@@ -26,6 +27,7 @@ _SHAPES: dict[str, tuple[Shape, ...]] = {
 
 
 def tpu_topology(generation: str, chips: int, precision: str = "auto") -> Target:
+    """A target of `chips` TPU chips of a `generation` such as "v5e", that can only compile."""
     shapes = {math.prod(shape): shape for shape in _SHAPES[generation]}
     if chips not in shapes:
         per_chip = 1 if generation.endswith("e") else 2
@@ -48,18 +50,18 @@ def tpu_topology(generation: str, chips: int, precision: str = "auto") -> Target
         backend.prepare("cpu", None)
     shape = shapes[chips]
     # Up to eight v5e or v6e chips share a host; in any other slice a host has four.
-    on_a_host = (*shape, 1) if len(shape) == 2 and chips <= 8 else (2, 2, 1)
+    host_bounds = (*shape, 1) if len(shape) == 2 and chips <= 8 else (2, 2, 1)
     try:
-        with _standing_alone() if not facts.has_tpu else contextlib.nullcontext():
+        with _without_tpu_metadata() if not facts.has_tpu else contextlib.nullcontext():
             devices = topologies.get_topology_desc(
                 f"{generation.removesuffix('p')}:{'x'.join(map(str, shape))}",
                 "tpu",
-                chips_per_host_bounds=on_a_host,
+                chips_per_host_bounds=host_bounds,
                 chip_config_name="megacore" if len(shape) == 3 else "default",
             ).devices
     except RuntimeError as error:
         raise HardwareError(
-            f"The TPU compiler failed to start: {backend.brief(str(error))}",
+            f"The TPU compiler failed to start: {backend.shorten(str(error))}",
             "Install the libtpu that matches JAX (pip install 'jax[tpu]'). On a TPU VM, no other "
             "process may be using it.",
         ) from error
@@ -67,13 +69,13 @@ def tpu_topology(generation: str, chips: int, precision: str = "auto") -> Target
 
 
 @contextlib.contextmanager
-def _standing_alone() -> Iterator[None]:
-    """libtpu would ask a metadata server what machine this is, and complain if nothing said."""
+def _without_tpu_metadata() -> Iterator[None]:
+    """libtpu would ask a metadata server what machine this is, and log errors without an answer."""
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-    answers = {"TPU_ACCELERATOR_TYPE": "v5litepod-1", "TPU_WORKER_HOSTNAMES": "localhost"}
-    answers["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # Its lock guards a chip, and there is none.
-    added = answers.keys() - os.environ.keys()
-    os.environ.update({name: answers[name] for name in added})
+    settings = {"TPU_ACCELERATOR_TYPE": "v5litepod-1", "TPU_WORKER_HOSTNAMES": "localhost"}
+    settings["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # Its lock guards a chip, and there is none.
+    added = settings.keys() - os.environ.keys()
+    os.environ.update({name: settings[name] for name in added})
     try:
         yield
     finally:

@@ -33,38 +33,38 @@ class MemoryEstimate:
         return self.compiled and self.bytes is not None and self.bytes <= room
 
 
-def largest_estimate(footprints: Iterable[MemoryEstimate]) -> MemoryEstimate:
-    return max(footprints, key=lambda one: (not one.compiled, one.bytes or 0))
+def largest_estimate(estimates: Iterable[MemoryEstimate]) -> MemoryEstimate:
+    return max(estimates, key=lambda one: (not one.compiled, one.bytes or 0))
 
 
 def is_out_of_memory(failure: BaseException) -> bool:
-    words = "RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED"
+    pattern = "RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED"
     from_jax = isinstance(failure, jax.errors.JaxRuntimeError | ValueError)
-    return from_jax and re.search(words, str(failure), re.IGNORECASE) is not None
+    return from_jax and re.search(pattern, str(failure), re.IGNORECASE) is not None
 
 
-def estimate_phase(phase_setup: PhaseSetup) -> MemoryEstimate:
-    target, scored = (
-        phase_setup.setup.target,
-        phase_setup.sources[phase_setup.setup.monitored_split],
-    )
+def estimate_phase(phase: PhaseSetup) -> MemoryEstimate:
+    """Of a phase's step, with the validation images that stay on the device."""
+    target, scored = phase.setup.target, phase.sources[phase.setup.monitored_split]
     kept = 0
     if batches.fits_on_device(scored, target):
         kept = batches.size_in_bytes(scored) // len(target.devices)
-    # Tuning would run each convolution at full size, on a GPU that is short of memory.
-    options: Any = {"xla_gpu_autotune_level": 0} if target.platform == "gpu" else None
-    return estimate_program(lambda: phase_setup.lower().compile(options), kept)
+    # Autotuning would run each convolution at full size, on a GPU that is short of memory.
+    # Sharing it among hosts would wait for those that have not run out.
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
+    options: Any = untuned if target.platform == "gpu" else None
+    return estimate_program(lambda: phase.lower().compile(options), kept)
 
 
-def estimate_program(compile: Callable[[], Any], beside: int = 0) -> MemoryEstimate:
-    """`beside` is what else the device holds while the program runs."""
+def estimate_program(compile: Callable[[], Any], other_bytes: int = 0) -> MemoryEstimate:
+    """`other_bytes` is what else the device holds while the program runs."""
     try:
         program = compile()
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not is_out_of_memory(error):
             raise
-        wanted = wanted_bytes(str(error))
-        return MemoryEstimate(False, wanted and wanted + beside)
+        wanted = requested_bytes(str(error))
+        return MemoryEstimate(False, wanted and wanted + other_bytes)
     stats = program.memory_analysis()
     if stats is None:
         return MemoryEstimate(True, None)
@@ -74,21 +74,21 @@ def estimate_program(compile: Callable[[], Any], beside: int = 0) -> MemoryEstim
     need = max(summed + stats.temp_size_in_bytes, getattr(stats, "peak_memory_in_bytes", 0))
     need += stats.generated_code_size_in_bytes
     flops = (program.cost_analysis() or {}).get("flops")
-    return MemoryEstimate(True, need + beside, given + beside, flops)
+    return MemoryEstimate(True, need + other_bytes, given + other_bytes, flops)
 
 
-def wanted_bytes(refusal: str) -> int | None:
-    """From the TPU compiler's refusal, in its present wording or its older one."""
+def requested_bytes(message: str) -> int | None:
+    """From the TPU compiler's out-of-memory error, in its present wording or its older one."""
     size = r"(\d+(?:\.\d+)?)([BKMGT])(?:\) exceeds available HBM| of \S+ hbm)"
-    found = re.search(size, refusal)
+    found = re.search(size, message)
     return round(float(found[1]) * _UNITS[found[2]]) if found else None
 
 
 HEADROOM = 0.8
-"""Advice leaves the rest for fragmentation, batches on their way, and libraries' work space."""
-MOST_COMPILES = 4
-_SHARES = sorted({1, *(factor << power for factor in (2, 3) for power in range(16))})
-"""The examples a device that are tried: 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+"""Advice leaves the rest for fragmentation, prefetched batches, and libraries' work space."""
+MAX_COMPILES = 4
+_SIZES_PER_DEVICE = sorted({1, *(factor << power for factor in (2, 3) for power in range(16))})
+"""The examples per device to try: 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
 
 
 class BatchSizeFinder:
@@ -116,20 +116,20 @@ class BatchSizeFinder:
             self.tried[batch_size, accumulate] = largest_estimate(found)
         return self.tried[batch_size, accumulate]
 
-    def largest_batch(self, compiles: int = MOST_COMPILES) -> tuple[int | None, int | None]:
+    def largest_batch(self, compiles: int = MAX_COMPILES) -> tuple[int | None, int | None]:
         """The largest batch that was found to fit, and the smallest that was found not to."""
         accumulate = self.setup.config.accumulate
         unit = len(self.setup.target.devices) * accumulate
-        sizes = [unit * share for share in _SHARES if unit * share <= MAX_BATCH]
+        sizes = [unit * share for share in _SIZES_PER_DEVICE if unit * share <= MAX_BATCH]
         return search(
             lambda size: self.measure(size, accumulate), self.batch_size, sizes, self.room, compiles
         )
 
-    def parts_that_fit(self, fitting_batch: int) -> int | None:
+    def accumulate_to_fit(self, fitting_batch: int) -> int | None:
         """An `--accumulate` that divides the batch and fits, given a smaller batch that fits."""
         share = self.batch_size // len(self.setup.target.devices)
         least = self.batch_size * self.setup.config.accumulate / fitting_batch
-        for _ in range(MOST_COMPILES):
+        for _ in range(MAX_COMPILES):
             parts = next((n for n in range(math.ceil(least), share + 1) if share % n == 0), None)
             if parts is None or self.measure(self.batch_size, parts).within(self.room):
                 return parts
@@ -144,7 +144,7 @@ def search(
     room: float,
     compiles: int,
 ) -> tuple[int | None, int | None]:
-    """Close in on the limit from `start`. It goes past `compiles` only until something fits."""
+    """Search for the limit from `start`. It goes past `compiles` only until something fits."""
     tried = {start: measure(start)}
     while True:
         low = max((size for size, one in tried.items() if one.within(room)), default=0)
@@ -198,20 +198,20 @@ def explain_out_of_memory(failure: BaseException, setup: TrainSetup) -> OnchipEr
     if all(schedule.phase.inputs != "pixels" for schedule in setup.schedules):
         return OnchipError(f"{cause}.", "Lower --image-size, or use a smaller model.")
     limit = chips.memory_bytes(setup.target)
-    sizer = BatchSizeFinder(setup, HEADROOM * limit)
-    batch_size = sizer.batch_size
+    finder = BatchSizeFinder(setup, HEADROOM * limit)
+    batch_size = finder.batch_size
     notes.say(f"{cause}. Looking for settings that fit.")
     try:
-        need = sizer.measure(batch_size, setup.config.accumulate)
-        if need.bytes and need.within(sizer.room):
+        need = finder.measure(batch_size, setup.config.accumulate)
+        if need.bytes and need.within(finder.room):
             return OnchipError(
                 f"{cause}, though the step needs only {gibibytes(need.bytes)} of "
                 f"{gibibytes(limit)} on each device: something else holds the rest.",
                 "End other jobs on it (`onchip doctor` names those on a GPU), restart a notebook "
                 "that holds arrays, or lower --batch-size.",
             )
-        fitting, _ = sizer.largest_batch(compiles=0)
-        parts = sizer.parts_that_fit(fitting) if fitting else None
+        fitting, _ = finder.largest_batch(compiles=0)
+        parts = finder.accumulate_to_fit(fitting) if fitting else None
     except RuntimeError:  # Running out of memory can leave a device unable even to compile.
         return OnchipError(f"{cause}.", "Lower --batch-size, or raise --accumulate.")
     needs = f"{gibibytes(need.bytes)}, and has" if need.bytes else "more than its"

@@ -1,4 +1,4 @@
-"""Small jobs for a given target, with blank data."""
+"""Small setups for a given target, with blank data."""
 
 import importlib.util
 
@@ -13,7 +13,7 @@ needs_libtpu = pytest.mark.skipif(
 )
 
 
-def job_for(target, folder, recipe=TINY_CNN, side=8, **settings):
+def setup_for(target, folder, recipe=TINY_CNN, side=8, **settings):
     data = blank_dataset("blank", (side, side, 3), 3, 2000, 10)
     recipe = written(folder / "recipe.toml", recipe)
     return dry_run(TrainConfig(data=data, recipe=recipe, **settings), target)

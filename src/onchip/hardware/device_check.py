@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from onchip.hardware import chips, host
 from onchip.hardware.facts import Facts, Gpu
@@ -30,6 +30,8 @@ _UNKNOWN: Device = {
 
 
 def inventory(facts: Facts, checked: Sequence[Device]) -> list[Device]:
+    """Every device of the machine, with the results of those that were checked."""
+
     def of(platform: str) -> list[Device]:
         return [device for device in checked if device["platform"] == platform]
 
@@ -61,13 +63,13 @@ def _gpus(facts: Facts, checked: list[Device]) -> Iterator[Device]:
         same = same or [gpu for gpu in unchecked if gpu.name == device["name"]]
         unchecked = [gpu for gpu in unchecked if gpu not in same[:1]]
         # JAX knows only the share of the memory that it may take.
-        yield device | (_described(same[0]) if same else {}) | {"name": device["name"]} | common
-    yield from (_described(gpu) | common for gpu in unchecked)
+        yield device | (_gpu_fields(same[0]) if same else {}) | {"name": device["name"]} | common
+    yield from (_gpu_fields(gpu) | common for gpu in unchecked)
     for card in () if facts.gpus or checked else facts.nvidia_cards:
         yield {"name": f"NVIDIA GPU (PCI device {card})", **common}
 
 
-def _described(gpu: Gpu) -> Device:
+def _gpu_fields(gpu: Gpu) -> Device:
     return {
         "name": gpu.name,
         "uuid": gpu.uuid,
@@ -79,48 +81,47 @@ def _described(gpu: Gpu) -> Device:
 
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 """Of the largest difference from the CPU's float64 answer, over that answer's largest value."""
-_MARK = "onchip-checkup "
+_PREFIX = "onchip-check "
 
 
-class Checkup(NamedTuple):
+class CheckResult(NamedTuple):
     devices: list[dict[str, Any]]
     error: str = ""
     """The first thing that went wrong, in JAX's words."""
-    ending: str = "answered"
-    """Or else "crashed" or "hung"."""
+    outcome: Literal["finished", "crashed", "hung"] = "finished"
 
 
-def in_this_process(platform: Platform, tell: Callable[[str], None] = lambda _: None) -> Checkup:
-    """Check the devices of `platform`, and the CPU. `tell` hears what is about to be tried."""
-    tell("being imported")
+def run_here(platform: Platform, report: Callable[[str], None] = lambda _: None) -> CheckResult:
+    """Check the devices of `platform`, and the CPU. `report` is called before each stage."""
+    report("being imported")
     try:
         import jax
 
         from onchip.hardware import backend
     except Exception as error:  # A broken install can raise anything.
-        return Checkup([], f"{type(error).__name__}: {error}")
-    tell(f"starting the {platform.upper()}")
+        return CheckResult([], f"{type(error).__name__}: {error}")
+    report(f"starting the {platform.upper()}")
     backend.prepare(platform, None)
     try:
         backend.start(platform)
     except backend.StartError as error:
-        return Checkup([], str(error))
+        return CheckResult([], str(error))
     devices = jax.local_devices(backend=platform)
     if platform != "cpu":
         with contextlib.suppress(RuntimeError):  # A notebook may have started JAX without it.
             devices = [*devices, *jax.local_devices(backend="cpu")]
     checked = []
     for device in devices:
-        tell(f"computing on {device.platform.upper()} {device.id}")
+        report(f"computing on {device.platform.upper()} {device.id}")
         try:
-            checked.append(_examine(device))
+            checked.append(_check_device(device))
         except RuntimeError as error:
-            return Checkup(checked, backend.brief(str(error)))
-    return Checkup(checked)
+            return CheckResult(checked, backend.shorten(str(error)))
+    return CheckResult(checked)
 
 
-def _examine(device: jax.Device) -> dict[str, Any]:
-    from onchip.hardware import chips, nvml
+def _check_device(device: jax.Device) -> dict[str, Any]:
+    from onchip.hardware import nvml
     from onchip.hardware.select import choose_precision
 
     precision = choose_precision("auto", [device])
@@ -163,8 +164,8 @@ def relative_error(device: jax.Device, precision: str) -> float:
     return float(np.abs(np.asarray(found, float) - expected).max() / np.abs(expected).max())
 
 
-def in_a_child(platform: Platform, limit_s: float) -> Checkup:
-    """The same from a process of its own, which may crash or hang, and then frees the devices."""
+def run_in_child(platform: Platform, timeout_s: float) -> CheckResult:
+    """`run_here` in a child process, which may crash or hang, and frees the devices at exit."""
     # The child imports what this process would, and leaves a running job's GPU memory alone.
     paths = os.pathsep.join(path or str(Path.cwd()) for path in sys.path)
     env = os.environ | {"PYTHONPATH": paths, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -173,7 +174,7 @@ def in_a_child(platform: Platform, limit_s: float) -> Checkup:
     with tempfile.TemporaryFile() as log:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
         try:
-            status = child.wait(limit_s)
+            status = child.wait(timeout_s)
         except subprocess.TimeoutExpired:
             status = None
         finally:
@@ -181,29 +182,29 @@ def in_a_child(platform: Platform, limit_s: float) -> Checkup:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(2)
         log.seek(0)
-        return _read(log.read().decode(errors="replace").splitlines(), status, limit_s)
+        return _parse_output(log.read().decode(errors="replace").splitlines(), status, timeout_s)
 
 
-def _read(lines: list[str], status: int | None, limit_s: float) -> Checkup:
-    told = [json.loads(line.removeprefix(_MARK)) for line in lines if line.startswith(_MARK)]
-    if told and isinstance(told[-1], list):
-        return Checkup(*told[-1])
-    doing = told[-1] if told else "being imported"
+def _parse_output(lines: list[str], status: int | None, timeout_s: float) -> CheckResult:
+    reports = [json.loads(line.removeprefix(_PREFIX)) for line in lines if line.startswith(_PREFIX)]
+    if reports and isinstance(reports[-1], list):
+        return CheckResult(*reports[-1])
+    doing = reports[-1] if reports else "being imported"
     if status is None:
-        return Checkup([], f"JAX was still {doing} after {limit_s:g} s.", "hung")
+        return CheckResult([], f"JAX was still {doing} after {timeout_s:g} s.", "hung")
     names = {-number: number.name for number in signal.Signals}
     how = names.get(status, f"exit status {status}")
     # A fatal log line is followed by a stack trace, which says less.
-    printed = [line.strip() for line in lines if line.strip() and not line.startswith(_MARK)]
+    printed = [line.strip() for line in lines if line.strip() and not line.startswith(_PREFIX)]
     fatal = [line for line in printed if line[:1] == "F" and line[1:5].isdigit()]
-    words = f" Its last words: {(fatal or printed)[-1][:400]}" if printed else ""
-    return Checkup([], f"JAX crashed ({how}) while {doing}.{words}", "crashed")
+    last = f" Last line of its output: {(fatal or printed)[-1][:400]}" if printed else ""
+    return CheckResult([], f"JAX crashed ({how}) while {doing}.{last}", "crashed")
 
 
-def _tell(message: object) -> None:
-    print(f"\n{_MARK}{json.dumps(message)}", flush=True)
+def _report(message: object) -> None:
+    print(f"\n{_PREFIX}{json.dumps(message)}", flush=True)
 
 
 if __name__ == "__main__":
     asked: Any = sys.argv[1]
-    _tell(in_this_process(asked, _tell))
+    _report(run_here(asked, _report))
