@@ -2,6 +2,7 @@
 
 import math
 import os
+from typing import Any
 
 import jax
 
@@ -12,7 +13,7 @@ from onchip.hardware.target import Target
 LEVEL = "xla_gpu_autotune_level"
 # By default XLA compiles and verifies many candidates for each matrix product and fusion: over a
 # minute even for LeNet. Level 1 times cuDNN's and cuBLAS's algorithms, and verifies none.
-GPU_OPTIONS: dict[str, int | bool] = {
+GPU_OPTIONS: dict[str, Any] = {
     LEVEL: 1,
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_experimental_enable_fusion_autotuner": False,
@@ -34,13 +35,13 @@ def with_gpu_flags(given: str) -> str:
     return " ".join([*added, given]).strip()
 
 
-def _not_set_by(flags: str) -> dict[str, int | bool]:
+def _not_set_by(flags: str) -> dict[str, Any]:
     if flags.strip() and not flags.lstrip().startswith("-"):  # The name of a file of flags.
         return {}
     return {name: value for name, value in GPU_OPTIONS.items() if f"--{name}" not in flags}
 
 
-def compile_options(target: Target, flops: float, convolves: bool) -> dict[str, int | bool]:
+def compile_options(target: Target, flops: float, convolves: bool) -> dict[str, Any]:
     """XLA's options for a program that does `flops` of work in all, over every call and device.
 
     They repeat `GPU_OPTIONS`, since XLA_FLAGS has no effect once a notebook has started JAX.
