@@ -41,12 +41,16 @@ def from_flax(module: nnx.Module, card: ModelCard, compute: Compute) -> Network:
         leaves = {p: _holding(v, values[_name(p)]) for p, v in (trained | others).items()}
         live = nnx.merge(graph, nnx.from_flat_state(leaves | _reseeded(streams, key)))
         (live.train if train else live.eval)()
+        if compute.frozen_statistics:
+            live.set_attributes(nnx.BatchNorm, use_running_average=True, raise_if_not_found=False)
         outputs = live(images.astype(compute.dtype))
         _check_outputs(outputs, len(images), card)
         if train:
             after = dict(nnx.to_flat_state(nnx.state(live)))
             changed = {_name(p): jnp.asarray(_value(after[p]), jnp.float32) for p in others}
-            state = _debiased(state, changed, momenta)
+            state = (
+                state | changed if compute.frozen_statistics else _debiased(state, changed, momenta)
+            )
         return outputs.astype(jnp.float32), {}, state
 
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (params, state))

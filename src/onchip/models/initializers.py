@@ -39,6 +39,11 @@ def he_normal(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.standard_normal(shape, np.float32) * math.sqrt(2 / fans(shape)[1])
 
 
+def he_normal_depthwise(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    """Each input of a depthwise kernel reaches only its own channel."""
+    return rng.standard_normal(shape, np.float32) * math.sqrt(2 / math.prod(shape[:2]))
+
+
 def identity(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     """A small random kernel, in which the first filters each copy one input channel."""
     limit = fans(shape)[0] ** -0.5

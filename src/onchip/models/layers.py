@@ -1,9 +1,7 @@
-"""Flax layers over the tuned operations. Weights stay float32; arithmetic follows the input's type.
-
-Neighbouring pixels are so alike that a first convolution otherwise spends its early steps on that.
-"""
+"""Flax layers over the tuned operations. Weights are float32; arithmetic has the input's type."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +18,12 @@ from onchip.models.initializers import (
     truncated_normal,
     zeros,
 )
+from onchip.ops.activations import Activation, activate
 from onchip.ops.context import ForwardContext
 from onchip.runs.model import ModelCard, Weights
+
+PaddingRule = ops.Padding | Literal["same"]
+"""`same` is TensorFlow's: it depends on the image's size, and an odd pixel goes at the end."""
 
 
 class Conv(nnx.Module):
@@ -32,23 +34,31 @@ class Conv(nnx.Module):
         size: tuple[int, int],
         *,
         stride: int = 1,
-        padding: ops.Padding = ops.NO_PADDING,
+        padding: PaddingRule = ops.NO_PADDING,
+        groups: int = 1,
         kernel: Initializer = glorot_uniform,
         bias: Initializer | None = zeros,
     ) -> None:
         self.stride, self.padding = stride, padding
-        self.kernel = weight((*size, inputs, filters), kernel)
+        self.kernel = weight((*size, inputs // groups, filters), kernel)
         self.bias = weight((filters,), bias) if bias else None
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
-        y = ops.conv(x, self.kernel[...].astype(x.dtype), self.stride, self.padding, run)
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        y = ops.conv(x, self.kernel[...].astype(x.dtype), self.stride, self.padding_for(x), ctx)
         return self._add_bias(y)
 
-    def pooled(self, x: jax.Array, side: int, run: ForwardContext) -> jax.Array:
+    def padding_for(self, x: jax.Array) -> ops.Padding:
+        if self.padding != "same":
+            return self.padding
+        window, strides = self.kernel.shape[:2], (self.stride, self.stride)
+        rows, columns = jax.lax.padtype_to_pads(x.shape[1:3], window, strides, "SAME")
+        return rows, columns
+
+    def pooled(self, x: jax.Array, side: int, ctx: ForwardContext) -> jax.Array:
         """The layer at stride 1, then max pooling. The bias comes last, on fewer values."""
         assert self.stride == 1
         kernel = self.kernel[...].astype(x.dtype)
-        return self._add_bias(ops.conv_pool(x, kernel, self.padding, side, run))
+        return self._add_bias(ops.conv_pool(x, kernel, self.padding_for(x), side, ctx))
 
     def _add_bias(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
@@ -66,14 +76,14 @@ class Dense(nnx.Module):
         self.kernel = weight((inputs, units), kernel)
         self.bias = weight((units,), bias)
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
-        return ops.dense(x, self.kernel[...].astype(x.dtype), run) + self.bias[...].astype(x.dtype)
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        return ops.dense(x, self.kernel[...].astype(x.dtype), ctx) + self.bias[...].astype(x.dtype)
 
 
 class BatchNorm(nnx.Module):
     """Normalises over the global batch.
 
-    `seen` is the share of the moving average that real batches have filled: 0 when fresh, 1 in
+    `seen` is the fraction of the moving average that real batches have filled: 0 when fresh, 1 in
     loaded weights. Dividing by it keeps the starting values out of the statistics, so they are
     right from the first step.
     """
@@ -93,18 +103,36 @@ class BatchNorm(nnx.Module):
         self.variance = statistic((channels,), ones)
         self.seen = statistic((), zeros)
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         scale, bias = self.scale[...], self.bias[...]
-        if not run.train:
-            gain = scale * jax.lax.rsqrt(self.variance[...] + self.epsilon)
+        if not ctx.updates_statistics:
+            gain, _ = self.affine()
             return ((x.astype(jnp.float32) - self.mean[...]) * gain + bias).astype(x.dtype)
-        y, mean, variance = ops.batch_norm(x, scale, bias, self.epsilon, run)
+        y, mean, variance = ops.batch_norm(x, scale, bias, self.epsilon, ctx)
         seen = self.momentum * self.seen[...] + (1 - self.momentum)
-        share = (1 - self.momentum) / seen
+        step = (1 - self.momentum) / seen
         self.seen.set_value(seen)
-        self.mean.set_value(self.mean[...] + share * (mean - self.mean[...]))
-        self.variance.set_value(self.variance[...] + share * (variance - self.variance[...]))
+        self.mean.set_value(self.mean[...] + step * (mean - self.mean[...]))
+        self.variance.set_value(self.variance[...] + step * (variance - self.variance[...]))
         return y
+
+    def affine(self) -> tuple[jax.Array, jax.Array]:
+        """The gain and offset that the layer amounts to with its stored statistics."""
+        gain = self.scale[...] * jax.lax.rsqrt(self.variance[...] + self.epsilon)
+        return gain, self.bias[...] - self.mean[...] * gain
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, channels: int, epsilon: float) -> None:
+        self.epsilon = epsilon
+        self.scale = weight((channels,), ones)
+        self.bias = weight((channels,), zeros)
+
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        centred = wide - wide.mean(-1, keepdims=True)
+        gain = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
+        return (centred * gain * self.scale[...] + self.bias[...]).astype(x.dtype)
 
 
 def weight(shape: tuple[int, ...], draw: Initializer) -> nnx.Variable:
@@ -116,7 +144,7 @@ def statistic(shape: tuple[int, ...], draw: Initializer) -> nnx.Variable:
 
 
 class ConvNorm(nnx.Module):
-    """A convolution without a bias, then BatchNorm."""
+    """A convolution without a bias, then BatchNorm and an activation."""
 
     def __init__(
         self,
@@ -126,20 +154,38 @@ class ConvNorm(nnx.Module):
         *,
         stride: int = 1,
         same: bool = True,
+        tensorflow_padding: bool = False,
+        groups: int = 1,
+        activation: Activation = "none",
         kernel: Initializer,
         scale: Initializer = ones,
         momentum: float,
         epsilon: float,
     ) -> None:
         rows, columns = (side // 2 if same else 0 for side in size)
-        padding: ops.Padding = ((rows, rows), (columns, columns))
+        padding: PaddingRule = "same" if tensorflow_padding else ((rows, rows), (columns, columns))
+        self.activation = activation
         self.conv = Conv(
-            inputs, filters, size, stride=stride, padding=padding, kernel=kernel, bias=None
+            inputs,
+            filters,
+            size,
+            stride=stride,
+            padding=padding,
+            groups=groups,
+            kernel=kernel,
+            bias=None,
         )
         self.norm = BatchNorm(filters, momentum=momentum, epsilon=epsilon, scale=scale)
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
-        return self.norm(self.conv(x, run), run)
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        if ctx.train and not ctx.updates_statistics:
+            # With the gain in the kernel, its gradient needs no pass over the activations.
+            conv, (gain, offset) = self.conv, self.norm.affine()
+            kernel = (conv.kernel[...] * gain).astype(x.dtype)
+            y = ops.conv(x, kernel, conv.stride, conv.padding_for(x), ctx) + offset.astype(x.dtype)
+        else:
+            y = self.norm(self.conv(x, ctx), ctx)
+        return activate(y, self.activation)
 
 
 class Backbone(nnx.Module):
@@ -150,9 +196,9 @@ class Backbone(nnx.Module):
         if card.classes:
             self.classifier = Dense(features, card.outputs, kernel=truncated_normal(0.01))
 
-    def classify(self, features: jax.Array, run: ForwardContext) -> jax.Array:
-        run.extras["features"] = features
-        return self.classifier(features, run) if self.classifier_name else features[:, :0]
+    def classify(self, features: jax.Array, ctx: ForwardContext) -> jax.Array:
+        ctx.extras["features"] = features
+        return self.classifier(features, ctx) if self.classifier_name else features[:, :0]
 
 
 def require_side(card: ModelCard, smallest: int, what: str) -> None:
@@ -164,29 +210,34 @@ def require_side(card: ModelCard, smallest: int, what: str) -> None:
         )
 
 
-KERNEL = "whiten1.kernel"
-FLOOR = 5e-4
-"""Added to each direction's variance, so that directions of mere noise are not blown up."""
+WHITENING_KERNEL = "whiten1.kernel"
+VARIANCE_FLOOR = 5e-4
+"""Added to each direction's variance, so that noise is not amplified."""
 
 
 class Whiten(nnx.Module):
-    """Each direction comes with its negative, so that the activation after it loses nothing."""
+    """A fixed first convolution that decorrelates neighbouring pixels, which speeds early training.
+
+    Each direction comes with its negative, so that the activation after it loses nothing.
+    """
 
     def __init__(self, channels: int, size: int, stride: int) -> None:
         self.stride, self.filters = stride, 2 * size * size * channels
         self.kernel = statistic((size, size, channels, self.filters), glorot_uniform)
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
-        return ops.conv(x, self.kernel[...].astype(x.dtype), self.stride, ops.NO_PADDING, run)
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        return ops.conv(x, self.kernel[...].astype(x.dtype), self.stride, ops.NO_PADDING, ctx)
 
 
 def fit_whitening(state: Weights, sample: Callable[[], np.ndarray]) -> Weights:
     """`state` with its whitening kernel, if it has one, fitted to a sample of normalised images."""
-    if KERNEL not in state:
+    if WHITENING_KERNEL not in state:
         return state
-    shape = state[KERNEL].shape
+    shape = state[WHITENING_KERNEL].shape
     windows = np.lib.stride_tricks.sliding_window_view(sample(), shape[:2], axis=(1, 2))
     patches = np.moveaxis(windows, 3, -1).reshape(-1, shape[-1] // 2).astype(np.float64)
     variances, directions = np.linalg.eigh(patches.T @ patches / len(patches))
-    scaled = directions / np.sqrt(np.maximum(variances, 0) + FLOOR)
-    return state | {KERNEL: np.hstack([scaled, -scaled]).reshape(shape).astype(np.float32)}
+    scaled = directions / np.sqrt(np.maximum(variances, 0) + VARIANCE_FLOOR)
+    return state | {
+        WHITENING_KERNEL: np.hstack([scaled, -scaled]).reshape(shape).astype(np.float32)
+    }

@@ -54,7 +54,7 @@ class Network:
 
 
 def from_module(module: Any, head: Head, compute: Compute) -> Network:
-    """Wrap a module built from `layers`, which is called as `module(images, run)`.
+    """Wrap a module built from `layers`, which is called as `module(images, ctx)`.
 
     Its attribute `classifier_name`, if it has one, becomes `Network.classifier`.
     """
@@ -76,10 +76,10 @@ def from_module(module: Any, head: Head, compute: Compute) -> Network:
         values = params | state
         variables = {path: type(blank)(values[_name(path)]) for path, blank in templates}
         live = nnx.merge(graph, nnx.from_flat_state(variables))
-        run = ForwardContext(compute, train, key)
-        outputs = live(images.astype(compute.dtype), run)
+        ctx = ForwardContext(compute, train, key)
+        outputs = live(images.astype(compute.dtype), ctx)
         changed = nnx.to_flat_state(nnx.state(live, nnx.Not(nnx.Param)))
-        return outputs.astype(jnp.float32), run.extras, {_name(p): v[...] for p, v in changed}
+        return outputs.astype(jnp.float32), ctx.extras, {_name(p): v[...] for p, v in changed}
 
     def shapes(blanks: Weights) -> Weights:
         return {name: jax.ShapeDtypeStruct(b.shape, jnp.float32) for name, b in blanks.items()}

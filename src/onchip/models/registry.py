@@ -8,6 +8,7 @@ import numpy as np
 
 from onchip.core.errors import InputError, suggest
 from onchip.core.images import ImageClass
+from onchip.models.architectures import convnext, mobilenet
 from onchip.models.initializers import truncated_normal
 from onchip.models.network import Network, from_module
 from onchip.ops.context import Compute
@@ -21,6 +22,8 @@ ARCHITECTURES = {
     "resnet50": ("resnet", "ResNet"),
     "inception_v3": ("inception", "InceptionV3"),
     "vit": ("vit", "ViT"),
+    **dict.fromkeys(mobilenet.CONFIGURATIONS, ("mobilenet", "MobileNet")),
+    **dict.fromkeys(convnext.CONFIGURATIONS, ("convnext", "ConvNeXt")),
 }
 
 

@@ -22,11 +22,14 @@ __all__ = [
 
 
 def conv(
-    x: jax.Array, kernel: jax.Array, stride: int, padding: Padding, run: ForwardContext
+    x: jax.Array, kernel: jax.Array, stride: int, padding: Padding, ctx: ForwardContext
 ) -> jax.Array:
-    if plan := choose.fusing(x.shape, kernel.shape, stride, padding, run):
+    """A kernel with fewer input channels than `x` makes a grouped convolution."""
+    if (groups := x.shape[3] // kernel.shape[2]) > 1:
+        return _lax_conv(x, kernel, stride, padding, groups)
+    if plan := choose.fusing(x.shape, kernel.shape, stride, padding, ctx):
         return fused.conv(x, kernel, stride, padding, plan)
-    algorithm = choose.convolution(x.shape, kernel.shape, stride, padding, run)
+    algorithm = choose.convolution(x.shape, kernel.shape, stride, padding, ctx)
     match algorithm.name:
         case "winograd":
             return winograd.conv(x, kernel, padding, algorithm.tile)
@@ -34,40 +37,47 @@ def conv(
             return fourier.conv(x, kernel, padding)
         case "patches":
             return patches.conv(x, kernel, stride, padding)
+    return _lax_conv(x, kernel, stride, padding, 1)
+
+
+def _lax_conv(
+    x: jax.Array, kernel: jax.Array, stride: int, padding: Padding, groups: int
+) -> jax.Array:
+    axes = "NHWC", "HWIO", "NHWC"
     return lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        x, kernel, (stride, stride), padding, dimension_numbers=axes, feature_group_count=groups
     )
 
 
 def conv_pool(
-    x: jax.Array, kernel: jax.Array, padding: Padding, side: int, run: ForwardContext
+    x: jax.Array, kernel: jax.Array, padding: Padding, side: int, ctx: ForwardContext
 ) -> jax.Array:
     """A stride-1 convolution, then max pooling over windows that do not overlap."""
-    if plan := choose.fusing(x.shape, kernel.shape, 1, padding, run, pools=side == 2):
+    if plan := choose.fusing(x.shape, kernel.shape, 1, padding, ctx, pools=side == 2):
         y = fused.conv(x, kernel, 1, padding, plan)
-        return y if plan.pools else max_pool(y, side, side, NO_PADDING, run)
-    if choose.pools_within_patches(kernel.shape, side, run):
+        return y if plan.pools else max_pool(y, side, side, NO_PADDING, ctx)
+    if choose.pools_within_patches(kernel.shape, side, ctx):
         return patches.conv_pool(x, kernel, padding, side)
-    y = conv(x, kernel, 1, padding, run)
-    if choose.convolution(x.shape, kernel.shape, 1, padding, run).name != "fourier":
-        return max_pool(y, side, side, NO_PADDING, run)
+    y = conv(x, kernel, 1, padding, ctx)
+    if choose.convolution(x.shape, kernel.shape, 1, padding, ctx).name != "fourier":
+        return max_pool(y, side, side, NO_PADDING, ctx)
     # In the order that the Fourier method leaves the values in, which is then undone on fewer.
     inner = y.transpose(1, 2, 0, 3).reshape(1, *y.shape[1:3], -1)
-    pooled = max_pool(inner, side, side, NO_PADDING, run)
+    pooled = max_pool(inner, side, side, NO_PADDING, ctx)
     return pooled.reshape(*pooled.shape[1:3], len(y), -1).transpose(2, 0, 1, 3)
 
 
-def dense(x: jax.Array, kernel: jax.Array, run: ForwardContext) -> jax.Array:
-    if plan := choose.fusing_dense(x.shape, kernel.shape, run):
+def dense(x: jax.Array, kernel: jax.Array, ctx: ForwardContext) -> jax.Array:
+    if plan := choose.fusing_dense(x.shape, kernel.shape, ctx):
         return fused.conv(x[:, None, None], kernel[None, None], 1, NO_PADDING, plan)[:, 0, 0]
     return x @ kernel
 
 
 def max_pool(
-    x: jax.Array, window: int, stride: int, padding: Padding, run: ForwardContext
+    x: jax.Array, window: int, stride: int, padding: Padding, ctx: ForwardContext
 ) -> jax.Array:
-    if choose.pools_by_slices(window, run):
-        return pooling.max_pool(x, window, stride, padding, run.compute.platform == "cpu")
+    if choose.pools_by_slices(window, ctx):
+        return pooling.max_pool(x, window, stride, padding, ctx.compute.platform == "cpu")
     return lax.reduce_window(
         x,
         -jnp.inf,
@@ -79,7 +89,7 @@ def max_pool(
 
 
 def avg_pool(
-    x: jax.Array, window: int, stride: int, padding: Padding, run: ForwardContext
+    x: jax.Array, window: int, stride: int, padding: Padding, ctx: ForwardContext
 ) -> jax.Array:
     """Padding counts as zeros."""
     total = lax.reduce_window(
@@ -89,10 +99,10 @@ def avg_pool(
 
 
 def batch_norm(
-    x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, run: ForwardContext
+    x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, ctx: ForwardContext
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`x` normalised by its own statistics, then their mean and variance in float32."""
-    if not run.compute.plain:
+    if not ctx.compute.plain:
         return normalize.batch_norm(x, scale, bias, epsilon)
     wide, axes = x.astype(jnp.float32), tuple(range(x.ndim - 1))
     mean, variance = wide.mean(axes), wide.var(axes)
@@ -100,7 +110,7 @@ def batch_norm(
     return y.astype(x.dtype), mean, variance
 
 
-def dropout(x: jax.Array, rate: float, run: ForwardContext) -> jax.Array:
-    if not run.train or rate == 0:
+def dropout(x: jax.Array, rate: float, ctx: ForwardContext) -> jax.Array:
+    if not ctx.train or rate == 0:
         return x
-    return jnp.where(normalize.keep_mask(run.next_key(), x.shape, rate), x * (1 / (1 - rate)), 0)
+    return jnp.where(normalize.keep_mask(ctx.next_key(), x.shape, rate), x * (1 / (1 - rate)), 0)

@@ -25,23 +25,23 @@ class Algorithm(NamedTuple):
 
 
 def fusing(
-    x: Shape, kernel: Shape, stride: int, padding: Padding, run: ForwardContext, pools: bool = False
+    x: Shape, kernel: Shape, stride: int, padding: Padding, ctx: ForwardContext, pools: bool = False
 ) -> fused.Plan | None:
     """How to run a fused kernel, which beats every other algorithm wherever it can run."""
     most = max(winograd.POINTS)
-    if not (cpu := _fusing_cpu(run)):
+    if not (cpu := _fusing_cpu(ctx)):
         return None
     if stride > 1 or max(kernel[:2]) >= most:
         return fused.Plan(cpu, None, None)
     size = output_size(x[1:3], kernel[:2], 1, padding)
-    tile = _tile(x[0], size, kernel[:2], pools, most if run.train else EVALUATION_POINTS)
+    tile = _tile(x[0], size, kernel[:2], pools, most if ctx.train else EVALUATION_POINTS)
     gradient_tile = _tile(x[0], x[1:3], kernel[:2], pools, most)
     return fused.Plan(cpu, None if kernel[2] < FEW_CHANNELS else tile, gradient_tile, pools)
 
 
-def fusing_dense(x: Shape, kernel: Shape, run: ForwardContext) -> fused.Plan | None:
+def fusing_dense(x: Shape, kernel: Shape, ctx: ForwardContext) -> fused.Plan | None:
     """XLA's products are as fast as a fused kernel, except for a narrow layer's gradient."""
-    cpu = _fusing_cpu(run) if run.train and len(x) == 2 else None
+    cpu = _fusing_cpu(ctx) if ctx.train and len(x) == 2 else None
     return fused.Plan(cpu, None, None) if cpu and kernel[1] <= NARROW_DENSE else None
 
 
@@ -61,10 +61,10 @@ def _tile(batch: int, size: Size, window: Size, even: bool, most: int) -> Size:
 
 
 def convolution(
-    x: Shape, kernel: Shape, stride: int, padding: Padding, run: ForwardContext
+    x: Shape, kernel: Shape, stride: int, padding: Padding, ctx: ForwardContext
 ) -> Algorithm:
     """The cheapest in JAX, by an estimate from shapes alone so that a run can be repeated."""
-    if not _tuned_for_cpu(run):
+    if not _tuned_for_cpu(ctx):
         return Algorithm("lax")
     rows, columns, inputs, filters = kernel
     if stride > 1 or inputs < FEW_CHANNELS or max(rows, columns) < 3 or min(map(min, padding)) < 0:
@@ -88,7 +88,7 @@ def convolution(
         )
         costs[Algorithm("fourier")] = transformed(3 * length // 2, batch * lines, max(size))
     if min(rows, columns) >= 3:
-        most = max(winograd.POINTS) if run.train else EVALUATION_POINTS
+        most = max(winograd.POINTS) if ctx.train else EVALUATION_POINTS
         for tile in range(2, most + 2 - max(rows, columns)):
             points = (tile + rows - 1) * (tile + columns - 1)
             tiles = batch * math.ceil(height / tile) * math.ceil(width / tile)
@@ -96,19 +96,19 @@ def convolution(
     return min(costs, key=costs.__getitem__)
 
 
-def pools_within_patches(kernel: Shape, side: int, run: ForwardContext) -> bool:
-    return _tuned_for_cpu(run) and kernel[2] < FEW_CHANNELS and side == 2
+def pools_within_patches(kernel: Shape, side: int, ctx: ForwardContext) -> bool:
+    return _tuned_for_cpu(ctx) and kernel[2] < FEW_CHANNELS and side == 2
 
 
-def pools_by_slices(window: int, run: ForwardContext) -> bool:
+def pools_by_slices(window: int, ctx: ForwardContext) -> bool:
     """A TPU keeps `lax`, whose gradient its compiler has a kernel for."""
-    return run.compute.platform != "tpu" and not run.compute.plain and window <= pooling.MAX_WINDOW
+    return ctx.compute.platform != "tpu" and not ctx.compute.plain and window <= pooling.MAX_WINDOW
 
 
-def _fusing_cpu(run: ForwardContext) -> cpus.Cpu | None:
-    return cpus.best() if _tuned_for_cpu(run) and run.compute.alone else None
+def _fusing_cpu(ctx: ForwardContext) -> cpus.Cpu | None:
+    return cpus.best() if _tuned_for_cpu(ctx) and ctx.compute.alone else None
 
 
-def _tuned_for_cpu(run: ForwardContext) -> bool:
-    compute = run.compute
+def _tuned_for_cpu(ctx: ForwardContext) -> bool:
+    compute = ctx.compute
     return compute.platform == "cpu" and compute.dtype == "float32" and not compute.plain

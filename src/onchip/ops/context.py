@@ -17,6 +17,8 @@ class Compute:
     """Use only the textbook `lax` operations: for exports, FLOP counts and reference results."""
     alone: bool = False
     """The program is sure to run on one device of `platform`, and so may hold code for it."""
+    frozen_statistics: bool = False
+    """In training, BatchNorm uses its stored mean and variance, and leaves them unchanged."""
 
     @classmethod
     def on(cls, target: Target) -> "Compute":
@@ -32,6 +34,10 @@ class ForwardContext:
     key: jax.Array | None = None
     extras: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     _draws: int = 0
+
+    @property
+    def updates_statistics(self) -> bool:
+        return self.train and not self.compute.frozen_statistics
 
     def next_key(self) -> jax.Array:
         assert self.key is not None, "a training pass needs a key"

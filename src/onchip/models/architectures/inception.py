@@ -112,37 +112,37 @@ class Mixed(nnx.Module):
     def _forks(self, length: int) -> bool:
         return self.forked and length > 1
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         firsts = [branch[0] for branch in self.branches]
         if self.pooled is None:
-            starts = [unit.conv(x, run) for unit in firsts]
-            last = ops.max_pool(x, 3, 2, ops.NO_PADDING, run)
+            starts = [unit.conv(x, ctx) for unit in firsts]
+            last = ops.max_pool(x, 3, 2, ops.NO_PADDING, ctx)
         else:
             # Averaging commutes with a 1x1 convolution, after which there is far less to average.
-            *starts, narrow = _side_by_side([*firsts, self.pooled], x, run)
-            average = ops.avg_pool(narrow, 3, 1, ((1, 1), (1, 1)), run)
-            last = jax.nn.relu(self.pooled.norm(average, run))
+            *starts, narrow = _side_by_side([*firsts, self.pooled], x, ctx)
+            average = ops.avg_pool(narrow, 3, 1, ((1, 1), (1, 1)), ctx)
+            last = jax.nn.relu(self.pooled.norm(average, ctx))
         results = []
         for (first, *units), start in zip(self.branches, starts, strict=True):
-            y = jax.nn.relu(first.norm(start, run))
+            y = jax.nn.relu(first.norm(start, ctx))
             if self._forks(1 + len(units)):
-                y = _chain(units[:-2], y, run)
-                results += [_chain([unit], y, run) for unit in units[-2:]]
+                y = _chain(units[:-2], y, ctx)
+                results += [_chain([unit], y, ctx) for unit in units[-2:]]
             else:
-                results.append(_chain(units, y, run))
+                results.append(_chain(units, y, ctx))
         return jnp.concatenate([*results, last], -1)
 
 
-def _side_by_side(units: list[ConvNorm], x: jax.Array, run: ForwardContext) -> list[jax.Array]:
+def _side_by_side(units: list[ConvNorm], x: jax.Array, ctx: ForwardContext) -> list[jax.Array]:
     """Several 1x1 convolutions as one, which reads `x` once and leaves it one gradient."""
     kernels = [unit.conv.kernel[...].astype(x.dtype) for unit in units]
-    y = ops.conv(x, jnp.concatenate(kernels, -1), 1, ops.NO_PADDING, run)
+    y = ops.conv(x, jnp.concatenate(kernels, -1), 1, ops.NO_PADDING, ctx)
     return jnp.split(y, np.cumsum([kernel.shape[-1] for kernel in kernels[:-1]]), -1)
 
 
-def _chain(units: Iterable[ConvNorm], x: jax.Array, run: ForwardContext) -> jax.Array:
+def _chain(units: Iterable[ConvNorm], x: jax.Array, ctx: ForwardContext) -> jax.Array:
     for unit in units:
-        x = jax.nn.relu(unit(x, run))
+        x = jax.nn.relu(unit(x, ctx))
     return x
 
 
@@ -152,9 +152,9 @@ class Auxiliary(nnx.Module):
         self.units = nnx.List([unit(768, 128, (1, 1)), wide])
         self.classifier = Dense(768, outputs, kernel=truncated_normal(0.001))
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
-        x = _chain(self.units, ops.avg_pool(x, 5, 3, ops.NO_PADDING, run), run)
-        return self.classifier(x.mean((1, 2)), run).astype(jnp.float32)
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        x = _chain(self.units, ops.avg_pool(x, 5, 3, ops.NO_PADDING, ctx), ctx)
+        return self.classifier(x.mean((1, 2)), ctx).astype(jnp.float32)
 
 
 class InceptionV3(Backbone):
@@ -187,15 +187,15 @@ class InceptionV3(Backbone):
         self.dropout = options.dropout
         super().__init__(card, channels)
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         stem = list(self.stem)
         for *units, last in (stem[:3], stem[3:]):
             # ReLU after the pooling gives the same result, on a quarter of the values.
-            x = last(_chain(units, x, run), run)
-            x = jax.nn.relu(ops.max_pool(x, 3, 2, ops.NO_PADDING, run))
+            x = last(_chain(units, x, ctx), ctx)
+            x = jax.nn.relu(ops.max_pool(x, 3, 2, ops.NO_PADDING, ctx))
         for index, block in enumerate(self.blocks):
-            x = block(x, run)
-            if index == AUXILIARY_AFTER and run.train and self.auxiliary is not None:
-                run.extras["auxiliary"] = self.auxiliary(x, run)
-        run.extras["feature_map"] = x
-        return self.classify(ops.dropout(x.mean((1, 2)), self.dropout, run), run)
+            x = block(x, ctx)
+            if index == AUXILIARY_AFTER and ctx.train and self.auxiliary is not None:
+                ctx.extras["auxiliary"] = self.auxiliary(x, ctx)
+        ctx.extras["feature_map"] = x
+        return self.classify(ops.dropout(x.mean((1, 2)), self.dropout, ctx), ctx)

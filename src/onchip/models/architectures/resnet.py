@@ -55,12 +55,12 @@ class Block(nnx.Module):
         reshapes = stride > 1 or inputs != self.outputs
         self.shortcut = unit(inputs, self.outputs, (1, 1), stride=stride) if reshapes else None
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
-        shortcut = x if self.shortcut is None else self.shortcut(x, run)
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        shortcut = x if self.shortcut is None else self.shortcut(x, ctx)
         *inner, last = self.units
         for unit in inner:
-            x = jax.nn.relu(unit(x, run))
-        return jax.nn.relu(last(x, run) + shortcut)
+            x = jax.nn.relu(unit(x, ctx))
+        return jax.nn.relu(last(x, ctx) + shortcut)
 
 
 class ResNet(Backbone):
@@ -81,11 +81,11 @@ class ResNet(Backbone):
             self.stages.append(nnx.List(blocks))
         super().__init__(card, channels)
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         # ReLU after the pooling gives the same result, on a quarter of the values.
-        x = jax.nn.relu(ops.max_pool(self.stem(x, run), 3, 2, ((1, 1), (1, 1)), run))
+        x = jax.nn.relu(ops.max_pool(self.stem(x, ctx), 3, 2, ((1, 1), (1, 1)), ctx))
         for stage in self.stages:
             for block in stage:
-                x = block(x, run)
-        run.extras["feature_map"] = x
-        return self.classify(x.mean((1, 2)), run)
+                x = block(x, ctx)
+        ctx.extras["feature_map"] = x
+        return self.classify(x.mean((1, 2)), ctx)

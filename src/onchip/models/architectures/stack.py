@@ -193,20 +193,20 @@ class Stack(nnx.Module):
         self.steps, self.views = tuple(steps), options.views
         self.classifier = Dense(math.prod(shape), card.outputs, **options.classifier.initializers())
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
-        views = [x] if run.train else _views(x, self.views)
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        views = [x] if ctx.train else _views(x, self.views)
         # The classifier is linear, so the mean of the views' features gives that of their logits.
         # The views of an image lie side by side, which keeps them on the device that holds it.
         x = x if len(views) == 1 else jnp.stack(views, axis=1).reshape(-1, *x.shape[1:])
         for name, spec in self.steps:
-            x = _apply(getattr(self, name), spec, x, run)
+            x = _apply(getattr(self, name), spec, x, ctx)
             if x.ndim == 4 and not isinstance(spec, DropoutSpec):
-                run.extras["feature_map"] = x if len(views) == 1 else x[:: len(views)]
+                ctx.extras["feature_map"] = x if len(views) == 1 else x[:: len(views)]
         x = x.reshape(len(x), -1)
         if len(views) > 1:
             x = x.reshape(-1, len(views), x.shape[-1]).mean(1)
-        run.extras["features"] = x
-        return self.classifier(x, run)
+        ctx.extras["features"] = x
+        return self.classifier(x, ctx)
 
 
 class Block(nnx.Module):
@@ -226,28 +226,28 @@ def _views(x: jax.Array, kinds: Sequence[str]) -> list[jax.Array]:
     return views
 
 
-def _apply(layer: Any, spec: Any, x: jax.Array, run: ForwardContext) -> jax.Array:
+def _apply(layer: Any, spec: Any, x: jax.Array, ctx: ForwardContext) -> jax.Array:
     match spec:
         case DropoutSpec():
-            return ops.dropout(x, spec.rate, run)
+            return ops.dropout(x, spec.rate, ctx)
         case GlobalPoolSpec():
             return x.max((1, 2)) if spec.kind == "max" else x.mean((1, 2))
         case ConvSpec():
-            return _convolve(layer, spec, x, run)
+            return _convolve(layer, spec, x, ctx)
         case BlockSpec():
-            x, layer = _convolve(layer.conv, spec.conv(), x, run), layer.norm
+            x, layer = _convolve(layer.conv, spec.conv(), x, ctx), layer.norm
         case DenseSpec():
             x = x.reshape(len(x), -1)
-    return ACTIVATIONS[spec.activation](layer(x, run))
+    return ACTIVATIONS[spec.activation](layer(x, ctx))
 
 
-def _convolve(layer: Conv, spec: ConvSpec, x: jax.Array, run: ForwardContext) -> jax.Array:
+def _convolve(layer: Conv, spec: ConvSpec, x: jax.Array, ctx: ForwardContext) -> jax.Array:
     activate = ACTIVATIONS[spec.activation]
     if spec.pool == 1:
-        return activate(layer(x, run))
-    if spec.activation in NEVER_FALLING and spec.stride == 1 and not run.compute.plain:
-        return activate(layer.pooled(x, spec.pool, run))
-    return ops.max_pool(activate(layer(x, run)), spec.pool, spec.pool, ops.NO_PADDING, run)
+        return activate(layer(x, ctx))
+    if spec.activation in NEVER_FALLING and spec.stride == 1 and not ctx.compute.plain:
+        return activate(layer.pooled(x, spec.pool, ctx))
+    return ops.max_pool(activate(layer(x, ctx)), spec.pool, spec.pool, ops.NO_PADDING, ctx)
 
 
 def _build(spec: Any, shape: Shape, position: int) -> tuple[nnx.Module | None, Shape]:

@@ -1,10 +1,10 @@
 """Models from timm and Hugging Face transformers, read from safetensors without PyTorch."""
 
 from onchip.core.errors import InputError
-from onchip.models.pretrained.source import ModelFiles, is_pretrained
+from onchip.models.pretrained.source import ModelFiles, hub_name, is_pretrained
 from onchip.runs.model import Model
 
-__all__ = ["is_pretrained", "load_pretrained"]
+__all__ = ["hub_name", "is_pretrained", "load_pretrained"]
 
 
 def load_pretrained(name_or_folder: str) -> Model:

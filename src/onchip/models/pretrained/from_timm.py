@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from onchip.core.images import ImageClass, Preprocess
 from onchip.core.validation import require
+from onchip.models.architectures import convnext, mobilenet
 from onchip.models.architectures.resnet import LAYOUTS
 from onchip.models.pretrained.source import Config, ModelFiles, named_classes, unnamed_classes
 from onchip.models.pretrained.weights import Naming
@@ -12,8 +13,8 @@ from onchip.runs.model import ModelCard
 
 MAX_CLASSES = 1_000_000
 SUPPORTED = (
-    "From timm it reads resnet18, resnet34, resnet50, inception_v3, and the plain ViT, DeiT and "
-    "DINOv2 in the sizes tiny, small, base and large."
+    "From timm it reads resnet18, resnet34, resnet50, inception_v3, mobilenetv3, "
+    "mobilenetv4_conv, efficientnet_b0 to b7, convnext, and the plain ViT, DeiT and DINOv2."
 )
 
 _VIT = re.compile(r"(?:vit|deit)_(tiny|small|base|large)_patch(\d\d?)_(224|384|dinov2)")
@@ -24,6 +25,8 @@ _VIT_SIZES = {
     "base": (768, 12, 12),
     "large": (1024, 24, 16),
 }
+# TensorFlow's weights, the architecture, the width in percent, and whether it is deeper.
+_MOBILE = re.compile(r"(tf_)?(.+?)(?:_(\d\d\d)(d)?)?")
 _ARGUMENTS = {"num_classes", "in_chans", "global_pool", "drop_rate", "drop_path_rate"}
 _VIT_ARGUMENTS = {"img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio"}
 
@@ -87,6 +90,61 @@ _VIT_NAMING = Naming(
     unused="^mask_token$",
 )
 
+_CONVNEXT_NAMING = Naming(
+    {
+        r"^stages\.0\.conv": "stem.0",
+        r"^stages\.0\.norm": "stem.1",
+        r"^(stages\.\d)\.norm": r"\1.downsample.0",
+        r"^(stages\.\d)\.conv": r"\1.downsample.1",
+        r"\.depthwise": ".conv_dw",
+        r"\.expand": ".mlp.fc1",
+        r"\.project": ".mlp.fc2",
+        r"\.gain": ".gamma",
+        r"^norm": "head.norm",
+        r"^classifier": "head.fc",
+    },
+    unused="^$",
+)
+
+
+def _mobile_naming(architecture: str, options: dict[str, Any]) -> Naming:
+    """timm has five kinds of block, and each names its layers differently."""
+    stages = mobilenet.blocks_of(mobilenet.options_of(architecture, options))
+    v4 = architecture.startswith("mobilenetv4")
+
+    def layer(match: re.Match[str]) -> str:
+        stage, block, role, part = match.groups()
+        spec = stages[int(stage)][int(block)]
+        if spec.expansion == 0:
+            convs = {"expand": "conv"}
+        elif spec.expansion_size > 1:
+            convs = {"expand": "conv_exp", "project": "conv_pwl"}
+        elif v4:
+            unit = {"first": "dw_start", "expand": "pw_exp", "depthwise": "dw_mid"}
+            return (
+                f"blocks.{stage}.{block}.{unit.get(role, 'pw_proj')}.{part.replace('norm', 'bn')}"
+            )
+        elif spec.expansion == 1:
+            convs = {"depthwise": "conv_dw", "project": "conv_pw"}
+        else:
+            convs = {"expand": "conv_pw", "depthwise": "conv_dw", "project": "conv_pwl"}
+        name = convs[role] if part == "conv" else f"bn{1 + list(convs).index(role)}"
+        return f"blocks.{stage}.{block}.{name}"
+
+    return Naming(
+        {
+            r"^stem\.conv": "conv_stem",
+            r"^stem\.norm": "bn1",
+            r"^stages\.(\d+)\.(\d+)\.(\w+)\.(conv|norm)": layer,
+            r"^stages": "blocks",
+            r"excite\.reduce": "se.conv_reduce",
+            r"excite\.restore": "se.conv_expand",
+            r"^head\.norm": "norm_head" if v4 else "bn2",
+            r"^head(\.conv)?": "conv_head",
+        },
+        unused="num_batches_tracked$",
+    )
+
 
 def describe(source: ModelFiles, config: Config) -> tuple[ModelCard, Naming]:
     name = config.get("architecture", str)
@@ -101,6 +159,11 @@ def describe(source: ModelFiles, config: Config) -> tuple[ModelCard, Naming]:
         architecture, naming = name, _INCEPTION_NAMING
     elif name in LAYOUTS:
         architecture, naming = name, _RESNET_NAMING
+    elif name in convnext.CONFIGURATIONS:
+        architecture, naming = name, _CONVNEXT_NAMING
+    elif (mobile := _MOBILE.fullmatch(name)) and mobile[2] in mobilenet.CONFIGURATIONS:
+        architecture, options = mobile[2], _mobile(mobile)
+        naming = _mobile_naming(architecture, options)
     else:
         raise source.unsupported(f"the architecture {name!r}", SUPPORTED)
     if unknown := arguments.values.keys() - _ARGUMENTS - (_VIT_ARGUMENTS if vit else set()):
@@ -113,6 +176,13 @@ def describe(source: ModelFiles, config: Config) -> tuple[ModelCard, Naming]:
         architecture=architecture, options=options, classes=classes, preprocess=preprocess
     )
     return card, naming
+
+
+def _mobile(name: re.Match[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {"epsilon": 1e-3, "tensorflow_padding": True} if name[1] else {}
+    if name[3]:
+        options["width"] = int(name[3]) / 100
+    return options | ({"depth": 1.2} if name[4] else {})
 
 
 def _vit(name: re.Match[str], arguments: Config, preprocess: Preprocess) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from onchip.core.notes import say
 from onchip.core.validation import convert
 
 WEIGHTS = "model.safetensors"
+ALIASES = {"mobile": "timm/mobilenetv4_conv_small.e2400_r224_in1k"}
 MAX_CONFIG_BYTES = 16 * 2**20
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -37,8 +38,15 @@ _BY_HAND = (
 )
 
 
+def hub_name(text: str) -> str:
+    """The model that an alias such as `mobile` stands for; any other text as it is."""
+    return text if text not in ALIASES or Path(text, "config.json").is_file() else ALIASES[text]
+
+
 def is_pretrained(text: str) -> bool:
-    """Whether `text` is a timm or transformers folder, or looks like a name on the hub."""
+    """Whether `text` is a timm or transformers folder, an alias, or looks like a hub name."""
+    if text in ALIASES:
+        return not Path(text, "run.json").exists()
     with contextlib.suppress(OSError, RuntimeError):  # Not a path that this system can hold.
         path = Path(text).expanduser()
         if path.exists():
@@ -52,7 +60,7 @@ def is_pretrained(text: str) -> bool:
 
 class ModelFiles:
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name = name = hub_name(name)
         folder = Path(name).expanduser()
         self._folder = folder if folder.is_dir() else None
         if self._folder is None and not _HUB_NAME.fullmatch(name):
@@ -97,7 +105,7 @@ class ModelFiles:
     def unsupported(self, what: str, supported: str = "") -> InputError:
         return InputError(
             f"{self.name} has {what}, which onchip does not implement.",
-            supported or "Choose a plain ResNet, Inception v3, ViT or DINOv2.",
+            supported or "Choose a ResNet, Inception v3, MobileNet, EfficientNet, ConvNeXt or ViT.",
         )
 
     def _lacks(self, name: str) -> InputError:
@@ -124,6 +132,12 @@ class ModelFiles:
             say(f"Downloading {self.name}, once.")
         try:
             return Path(hf_hub_download(self.name, name))
+        except errors.GatedRepoError:
+            raise InputError(
+                f"{self.name} is gated: its publisher must grant you access.",
+                f"Accept its terms at https://huggingface.co/{self.name}, then run `hf auth login` "
+                "or set HF_TOKEN.",
+            ) from None
         except errors.RepositoryNotFoundError:
             cause = "it is not a folder, and the Hugging Face hub has no open model of that name"
         except errors.LocalEntryNotFoundError:

@@ -75,14 +75,16 @@ def _tensor(
         raise InputError(f"{where} is missing; expected one of shape {expected}.", _MISMATCH)
     left.remove(theirs)
     header = file.get_slice(theirs)
-    if (found := tuple(header.get_shape())) != expected:
+    found = tuple(header.get_shape())
+    # A dense layer may be stored as a 1x1 convolution.
+    if found != expected and not (is_kernel and len(shape) == 2 and found == (*expected, 1, 1)):
         raise InputError(f"{where} has the shape {found}; expected {expected}.", _MISMATCH)
     if header.get_dtype() not in _FLOATS:
         raise InputError(
             f"{where} has the type {header.get_dtype()}; expected one of {', '.join(_FLOATS)}.",
             "Use weights that are not quantised.",
         )
-    value = file.get_tensor(theirs)
+    value = file.get_tensor(theirs).reshape(expected)
     if not np.isfinite(value).all():
         raise InputError(f"{where} holds NaN or infinity.", "Use another copy of the weights.")
     return value.transpose(*range(2, value.ndim), 1, 0) if is_kernel else value.reshape(shape)
