@@ -54,6 +54,24 @@ def test_lookup(instance, on_demand, spot):
     assert [price and price.usd_per_hour for price in found] == [on_demand, spot]
 
 
+@pytest.mark.parametrize(
+    ("instance", "zone", "on_demand", "spot"),
+    [
+        ("v5e-8", "us-west4-a", 9.6, 3.84),
+        ("v5litepod-256", "europe-west4-b", 399.36, 103.55968),
+        ("v5p-16", "us-south1-a", 38.232, 11.699),
+        ("v6e-8", "asia-south1-b", 25.92, 18.16),
+        ("v2-8", "asia-east1-c", 5.22, 1.566),
+        ("v6e-1", "southamerica-west1-a", 2.7, 2.27),
+        ("v6e-1", "asia-east1-c", 3.24, 2.27),
+        ("v3-32", "europe-west4-a", None, None),
+    ],
+)
+def test_a_zone_has_its_regions_price_or_else_the_highest(instance, zone, on_demand, spot):
+    found = (prices.lookup(instance, spot=kind, zone=zone) for kind in (False, True))
+    assert [price and price.usd_per_hour for price in found] == [on_demand, spot]
+
+
 def test_every_built_in_price_has_its_region_source_and_date():
     for offer in prices.offers().values():
         assert all(f in prices.lookup(offer.name).source for f in (offer.region, offer.read))
@@ -68,6 +86,7 @@ def test_own_table_extends_and_overrides(own_table, encoding, newline):
     assert prices.lookup("lab box").source == "Lab box on demand, own.toml, read 2026-03-01"
     assert prices.lookup("v5e-4").usd_per_hour == 4
     assert prices.lookup("v5e-4", spot=True) is None
+    assert prices.lookup("v5e-4", zone="us-west4-a").usd_per_hour == 4
     assert prices.lookup("g5.xlarge").usd_per_hour == 1.006
 
 

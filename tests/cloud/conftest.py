@@ -1,6 +1,8 @@
 import json
 import os
+import py_compile
 import shlex
+import shutil
 import site
 import subprocess
 import sys
@@ -9,18 +11,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TINY_CNN, stripes, written
+from helpers import written
 
-import onchip
-from onchip.cloud import lease
+from onchip.cloud import lifecycle, workers
 from onchip.runs import formats
 
 STANDIN = Path(__file__).with_name("standin")
-BARRED = "sudo shutdown poweroff halt reboot systemctl ssh scp curl wget pip pip3 uv pkill killall"
+FORBIDDEN = (
+    "sudo shutdown poweroff halt reboot systemctl ssh scp curl wget pip pip3 uv pkill killall"
+)
 
 
 class Cloud:
-    """The stand-in gcloud's world, as a test sets it up and looks at it."""
+    """The stand-in gcloud's state, which a test sets up and inspects."""
 
     def __init__(self, root, template):
         self.root = root
@@ -39,9 +42,9 @@ class Cloud:
         written(root / "environment.json", json.dumps(environment))
         written(root / "libraries.json", json.dumps(site.getsitepackages()))
         written(root / "cloud.json", "{}")
-        self.set(nodes={}, made=0, calls=[], faults={}, script=[], settles={})
+        self.set(nodes={}, made=0, calls=[], faults={}, script=[], settles={}, log=[])
         self.set(config={"core": {"project": "lab"}, "compute": {"zone": "us-west4-a"}})
-        self.set(acts=[{"save": 10, "then": "finish"}])
+        self.set(plans=[{"save": 10, "then": "finish"}])
 
     def _programs(self):
         def program(path, *lines):
@@ -49,25 +52,26 @@ class Cloud:
             written(path, "\n".join(["#!/bin/sh", *lines, ""])).chmod(0o755)
 
         def bare(script, *words):
-            return shlex.join(
-                [sys.executable, "-I", "-S", str(STANDIN / script), str(root), *words]
-            )
+            compiled = (root / "template").resolve().with_name(f"{script}c")
+            return shlex.join([sys.executable, "-I", "-S", str(compiled), str(root), *words])
 
-        root, sign_in = self.root, 'echo $$ >> "$HOME/.pids" || exit 1'
+        root, record_pid = self.root, 'echo $$ >> "$HOME/.pids" || exit 1'
         for folder in ("laptop", "vm"):
             program(root / folder / "gcloud", f'exec {bare("gcloud.py")} "$@"')
-        for name in BARRED.split():
-            program(root / "vm" / name, f"echo {name} >> {shlex.quote(str(root))}/barred", "exit 1")
+        for name in FORBIDDEN.split():
+            program(
+                root / "vm" / name, f"echo {name} >> {shlex.quote(str(root))}/forbidden", "exit 1"
+            )
         # Without its site packages: a bare VM has only the standard library.
         system = shlex.quote(os.environ.get("ONCHIP_TEST_VM_PYTHON", sys.executable))
         program(
             root / "vm" / "python3",
-            sign_in,
+            record_pid,
             f'if [ "$1 $2" = "-m pip" ]; then shift 2; exec {bare("tools.py", "pip")} "$@"; fi',
             f'exec {system} -I -S "$@"',
         )
         for name in ("uv", "python"):
-            program(root / "installed" / name, sign_in, f'exec {bare("tools.py", name)} "$@"')
+            program(root / "installed" / name, record_pid, f'exec {bare("tools.py", name)} "$@"')
 
     def __getitem__(self, key):
         return json.loads((self.root / "cloud.json").read_text())[key]
@@ -116,16 +120,16 @@ class Cloud:
         until = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < until
-            time.sleep(0.1)
+            time.sleep(0.02)
 
 
 @pytest.fixture(scope="session")
 def template(tmp_path_factory):
-    """A real run, whose files the pretended trainings hand out."""
+    """A finished run, whose files the simulated trainings write."""
     folder = tmp_path_factory.mktemp("template")
-    recipe = written(folder / "tiny.toml", TINY_CNN)
-    onchip.train(stripes(48), recipe=recipe, max_steps=1, out=folder / "run", device="cpu")
-    (folder / "run" / "checkpoints").mkdir(exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "stored/2c4da03/adam-finished", folder / "run")
+    for script in STANDIN.glob("*.py"):  # They are started hundreds of times.
+        py_compile.compile(script, folder / f"{script.name}c", doraise=True)
     for step in range(10, 60, 10):
         path = folder / "run" / "checkpoints" / f"step-{step:010d}.safetensors"
         path.write_bytes(formats.encode_tensors({"step": step}, {"weights": np.ones(4)}))
@@ -139,9 +143,10 @@ def cloud(tmp_path, template, monkeypatch):
     cloud = Cloud(tmp_path / "cloud", template)
     # The whole PATH, so that a real gcloud cannot be found.
     monkeypatch.setenv("PATH", str(cloud.root / "laptop"))
-    monkeypatch.setattr(lease, "PAUSE_S", 0)
+    monkeypatch.setattr(lifecycle, "POLL_S", 0)
+    monkeypatch.setattr(workers, "build_wheel", lambda: ("onchip-0-py3-none-any.whl", b""))
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     yield cloud
     cloud.preempt()
-    assert not (cloud.root / "barred").exists()
+    assert not (cloud.root / "forbidden").exists()

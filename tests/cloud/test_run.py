@@ -1,6 +1,8 @@
+import json
 import os
 import signal
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -10,13 +12,15 @@ from typer.testing import CliRunner
 
 import onchip
 from onchip.cli import app
-from onchip.cloud import setup
-from onchip.cloud.workers import Workers
+from onchip.cloud import gcloud, ledger, session, workers
+from onchip.cloud.workers import Workers, build_wheel
 from onchip.runs import formats
 from onchip.runs.folder import RunFolder
 
 WAIT = {"save": 10, "then": "wait"}
 FINISH = {"save": 50, "then": "finish"}
+
+pytestmark = pytest.mark.slow
 
 
 def run(**options):
@@ -28,12 +32,13 @@ def sleep_for(monkeypatch, hours):
     monkeypatch.setattr(time, "time", lambda: now() + hours * 3600)
 
 
-def steps_at_home():
+def downloaded_steps():
     return [int(path.stem[5:]) for path in RunFolder(Path("runs/1")).checkpoints()]
 
 
-def test_a_real_run_is_preempted_resumes_and_comes_home(cloud, capsys):
-    cloud.set(acts=[{"then": "train and hang"}, {"then": "train"}], script=[[1, "preempt"]])
+def test_a_real_run_is_preempted_resumes_and_is_downloaded(cloud, capsys, monkeypatch):
+    monkeypatch.setattr(workers, "build_wheel", build_wheel)
+    cloud.set(plans=[{"then": "train and hang"}, {"then": "train"}], script=[[1, "preempt"]])
     options = {"recipe": "mnist-mlp", "max_steps": 60, "device": "cpu", "checkpoint_every": 0}
     result = run(spot=True, **options)
 
@@ -43,7 +48,7 @@ def test_a_real_run_is_preempted_resumes_and_comes_home(cloud, capsys):
     assert (result["tpu"]["restarts"], result["tpu"]["left"]) == (1, "deleted")
     assert 0 < result["receipt"]["stretches"][-1]["first_step"] < 60
     said = capsys.readouterr().err
-    assert said.startswith("Price: $1.96 an hour")
+    assert said.startswith("Price: $3.84 an hour")
     assert "was preempted" in said and "  Resuming " in said
 
     here = onchip.train("sample", **options, out="here")
@@ -55,12 +60,12 @@ def test_a_real_run_is_preempted_resumes_and_comes_home(cloud, capsys):
 
 def test_commands_that_gcloud_repeats_train_once(cloud):
     cloud.set(faults={"repeat": 99})
-    done = CliRunner().invoke(app, "tpu run --lr 0.1 sample --type v6e-1 --no-fine-tune")
+    done = CliRunner().invoke(app, "tpu run --lr 0.1 sample --type v5e-1 --no-fine-tune")
     assert done.exit_code == 0, done.output
     assert "Result" in done.stdout and "it is now deleted" in done.stdout
     (training,) = cloud.trainings()
     assert training["words"][1:] == [
-        *("--resume", "--json", "--price=2.7", "--device=tpu", "--no-fine-tune", "--lr=0.1"),
+        *("--resume", "--json", "--price=1.2", "--device=tpu", "--no-fine-tune", "--lr=0.1"),
         *("--", "sample"),
     ]
     assert training["seconds"] == pytest.approx(24 * 3600 - 300, abs=120)
@@ -88,7 +93,7 @@ def test_awkward_names_arrive_as_they_are_and_never_meet_a_shell(cloud, tmp_path
         Image.fromarray(image).save(folder / f"{number}\n.png")
     (Path(name) / "class 0" / "link.png").symlink_to("0\n.png")
     recipe = written(tmp_path / "my recipe.toml", TINY_CNN)
-    cloud.set(acts=[WAIT], faults={"bad inputs.tar": 1})
+    cloud.set(plans=[WAIT], faults={"bad inputs.tar": 1})
     onchip.tpu("run", name, type="v5e-1", recipe=recipe, group_by=name, detach=True)
     cloud.wait_until(cloud.trainings)
 
@@ -108,20 +113,20 @@ def test_awkward_names_arrive_as_they_are_and_never_meet_a_shell(cloud, tmp_path
 
 
 def test_repeating_the_command_re_attaches(cloud, capsys):
-    cloud.set(acts=[WAIT])
+    cloud.set(plans=[WAIT])
     first = run(detach=True)
     assert (first["status"], first["tpu"]["left"]) == ("running", "running")
     (row,) = onchip.tpu("list")["tpus"]
     assert row["created_by_onchip"] and row["billing"]
-    with pytest.raises(onchip.InputError, match="still holds"):
+    with pytest.raises(onchip.InputError, match="still uses"):
         run(out="runs/1", lr=0.5)
     with pytest.raises(onchip.InputError, match="created for another run"):
         run(type=None, lr=0.5)
 
     cloud.set(script=[[10, "unreachable"]])
-    with pytest.raises(onchip.OnchipError, match=r"Lost touch.*still bills"):
+    with pytest.raises(onchip.OnchipError, match=r"Cannot reach.*still bills"):
         run()
-    assert steps_at_home() == [10] and list(cloud.states().values()) == ["READY"]
+    assert downloaded_steps() == [10] and list(cloud.states().values()) == ["READY"]
 
     cloud.set(faults={})
     cloud.finish()
@@ -131,9 +136,9 @@ def test_repeating_the_command_re_attaches(cloud, capsys):
     assert "Re-attached" in capsys.readouterr().err
 
 
-def test_the_vm_keeps_the_cost_limit_and_stops_itself_when_nobody_comes(cloud, monkeypatch):
-    monkeypatch.setattr(setup, "ABANDONED_S", 0.1)
-    cloud.set(acts=[WAIT, FINISH])
+def test_the_vm_keeps_the_cost_limit_and_stops_itself_when_idle(cloud, monkeypatch):
+    monkeypatch.setattr(session, "IDLE_S", 0.1)
+    cloud.set(plans=[WAIT, FINISH])
     run(price=36, max_cost=10, detach=True)
     cloud.wait_until(lambda: list(cloud.root.glob("disks/1/0/.onchip/*/run/checkpoints/step*")))
     assert 600 < cloud.trainings()[0]["seconds"] <= 701  # $10 buy 1,000 s, and 300 s are kept.
@@ -141,7 +146,7 @@ def test_the_vm_keeps_the_cost_limit_and_stops_itself_when_nobody_comes(cloud, m
     run(price=36, max_cost=1, detach=True)
     cloud.wait_until(lambda: list(cloud.states().values()) == ["STOPPED"])
 
-    monkeypatch.setattr(setup, "ABANDONED_S", 600)
+    monkeypatch.setattr(session, "IDLE_S", 600)
     sleep_for(monkeypatch, hours=8)  # A stopped TPU's hours are not counted.
     with pytest.raises(onchip.Interrupted, match=r"used up --max-cost 1.*step 10") as stopped:
         run(price=36, max_cost=1)
@@ -154,7 +159,7 @@ def test_the_vm_keeps_the_cost_limit_and_stops_itself_when_nobody_comes(cloud, m
 
 
 def test_time_asleep_counts_so_no_tpu_is_created_past_the_limit(cloud, monkeypatch):
-    cloud.set(acts=[WAIT])
+    cloud.set(plans=[WAIT])
     run(spot=True, max_cost=5, detach=True)
     cloud.preempt()
     sleep_for(monkeypatch, hours=8)
@@ -165,8 +170,8 @@ def test_time_asleep_counts_so_no_tpu_is_created_past_the_limit(cloud, monkeypat
 
 def test_with_a_bucket_a_sleeping_laptop_loses_no_steps_and_no_money(cloud, monkeypatch):
     options = {"spot": True, "bucket": "gs://lab/"}
-    monkeypatch.setattr(setup, "ABANDONED_S", 0.1)
-    cloud.set(acts=[WAIT, FINISH])
+    monkeypatch.setattr(session, "IDLE_S", 0.1)
+    cloud.set(plans=[WAIT, FINISH])
     run(**options, detach=True)
     cloud.wait_until(lambda: b"step-0000000010" in cloud.backed_up())
     cloud.preempt()
@@ -185,10 +190,10 @@ def test_with_a_bucket_a_sleeping_laptop_loses_no_steps_and_no_money(cloud, monk
 
 
 def test_a_vm_does_not_delete_itself_while_the_bucket_lacks_the_run(cloud, monkeypatch):
-    monkeypatch.setattr(setup, "ABANDONED_S", 0.1)
+    monkeypatch.setattr(session, "IDLE_S", 0.1)
     with pytest.raises(onchip.HardwareError, match="cannot write to gs://typo/"):
         run(bucket="gs://typo")
-    cloud.set(acts=[{"then": "wait"}])
+    cloud.set(plans=[{"then": "wait"}])
     run(bucket="gs://lab", detach=True)
     cloud.set(faults={"bad bucket": 9})
     cloud.finish()
@@ -197,8 +202,8 @@ def test_a_vm_does_not_delete_itself_while_the_bucket_lacks_the_run(cloud, monke
 
 
 def test_gives_up_after_three_restarts_without_progress(cloud):
-    acts = [WAIT, {"then": "wait"}, {"save": 20, "then": "wait"}, {"then": "wait"}]
-    cloud.set(acts=acts, script=[[step, "preempt"] for step in (10, 10, 20, 20)], capacity=4)
+    plans = [WAIT, {"then": "wait"}, {"save": 20, "then": "wait"}, {"then": "wait"}]
+    cloud.set(plans=plans, script=[[step, "preempt"] for step in (10, 10, 20, 20)], capacity=4)
     with pytest.raises(onchip.OnchipError, match=r"after 3 restarts.*step 20") as failure:
         run(spot=True)
     assert failure.value.result["tpu"]["restarts"] == 5
@@ -206,27 +211,27 @@ def test_gives_up_after_three_restarts_without_progress(cloud):
 
 
 def test_a_pod_trains_on_every_worker_and_restarts_them_all(cloud):
-    cloud.set(acts=[{"save": 10, "then": 1}, FINISH])
+    cloud.set(plans=[{"save": 10, "then": 1}, FINISH])
     assert run(type="v4-16")["status"] == "finished"
     found = {(t["attempt"], t["worker"]): t["checkpoints"] for t in cloud.trainings()}
     assert found[2, 0] == ["step-0000000010.safetensors"]
     assert not found[1, 1]
-    assert sum(words.endswith(" install") for _, words in cloud["calls"]) == 4
+    assert sum(words.endswith(" install tpu") for _, words in cloud["calls"]) == 4
     launches = [words.split() for _, words in cloud["calls"] if " launch " in words]
     assert {" ".join(words[3:5]) for words in launches} == {"0 1", "1 1", "0 2", "1 2"}
     assert cloud.changes() == ["create", "delete"]
 
 
 def test_a_reboot_resumes_on_the_same_disk_and_two_checkpoints_are_kept(cloud):
-    acts = [WAIT, {"save": 20, "then": 75}, FINISH]
-    cloud.set(acts=acts, script=[[10, "reboot"]], faults={"bad download": 1})
+    plans = [WAIT, {"save": 20, "then": 75}, FINISH]
+    cloud.set(plans=plans, script=[[10, "reboot"]], faults={"bad download": 1})
     assert run()["tpu"]["restarts"] == 2
-    assert steps_at_home() == [20, 50] and cloud.changes() == ["create", "delete"]
+    assert downloaded_steps() == [20, 50] and cloud.changes() == ["create", "delete"]
 
 
 @pytest.mark.parametrize(("spot", "state"), [(False, "STOPPED"), (True, "READY")])
 def test_nothing_is_deleted_until_the_copy_is_checked(cloud, spot, state):
-    cloud.set(acts=[{"then": "finish"}], faults={"bad download": 99})
+    cloud.set(plans=[{"then": "finish"}], faults={"bad download": 99})
     with pytest.raises(onchip.OnchipError, match="nothing was deleted"):
         run(spot=spot)
     assert list(cloud.states().values()) == [state]
@@ -237,65 +242,65 @@ def test_nothing_is_deleted_until_the_copy_is_checked(cloud, spot, state):
     assert len(cloud.trainings()) == 1 and cloud.states() == {}
 
 
-def test_a_model_that_is_damaged_on_the_vm_does_not_pass_for_a_copy(cloud):
-    cloud.set(acts=[{"then": "finish damaged"}])
-    with pytest.raises(onchip.OnchipError, match=r"no sound model.safetensors"):
+def test_a_model_that_is_damaged_on_the_vm_is_not_taken_for_a_copy(cloud):
+    cloud.set(plans=[{"then": "finish damaged"}])
+    with pytest.raises(onchip.OnchipError, match=r"model.safetensors is missing or damaged"):
         run()
     assert cloud.changes() == ["create", "stop"]
 
 
 @pytest.mark.parametrize("status", [1, 3])
 def test_a_failed_training_keeps_its_status_and_is_not_restarted(cloud, status):
-    cloud.set(acts=[{"then": status}])
+    cloud.set(plans=[{"then": status}])
     with pytest.raises(onchip.OnchipError, match="It went wrong") as failure:
         run()
-    assert (failure.value.exit_status, failure.value.fix) == (status, "Put it right.")
+    assert (failure.value.exit_status, failure.value.fix) == (status, "Lower --lr.")
     assert len(cloud.trainings()) == 1 and cloud.states() == {}
 
 
 @pytest.mark.parametrize(
-    ("world", "message"),
+    ("state", "message"),
     [
         ({"faults": {"no index": 1}}, "could not be set up.\nerror: Failed to fetch"),
         ({"faults": {"unreachable": 99}}, "port 22"),
         ({"capacity": 0}, "another --zone"),
     ],
 )
-def test_a_failed_start_leaves_nothing_that_bills(cloud, world, message):
-    cloud.set(**world)
+def test_a_failed_start_leaves_nothing_that_bills(cloud, state, message):
+    cloud.set(**state)
     with pytest.raises(onchip.HardwareError, match=message):
         run()
     assert cloud.states() == {}
 
 
-def test_a_signal_saves_the_run_and_lets_the_tpu_go(cloud, monkeypatch):
-    ask, signals = Workers.ask, [signal.SIGTERM]
+def test_a_signal_saves_the_run_and_releases_the_tpu(cloud, monkeypatch):
+    call, signals = Workers.call, [signal.SIGTERM]
 
-    def ask_or_signal(self, worker, *words, **options):
+    def call_or_signal(self, worker, *words, **options):
         if words[0] == "poll" and words[-1] == 10 and signals:
             signal.raise_signal(signals.pop())
-        return ask(self, worker, *words, **options)
+        return call(self, worker, *words, **options)
 
-    monkeypatch.setattr(Workers, "ask", ask_or_signal)
-    cloud.set(acts=[WAIT])
+    monkeypatch.setattr(Workers, "call", call_or_signal)
+    cloud.set(plans=[WAIT])
     with pytest.raises(onchip.Interrupted, match="step 10"):
         run()
     assert cloud.changes() == ["create", "delete"]
 
 
 def test_a_tpu_that_its_owner_stops_is_not_started_again(cloud):
-    cloud.set(acts=[WAIT], script=[[10, "stop"]])
-    with pytest.raises(onchip.HardwareError, match="from outside"):
+    cloud.set(plans=[WAIT], script=[[10, "stop"]])
+    with pytest.raises(onchip.HardwareError, match="by another command"):
         run()
     assert cloud.changes() == ["create"] and list(cloud.states().values()) == ["STOPPED"]
 
 
 def test_a_preempted_tpu_without_the_label_is_not_deleted(cloud):
     cloud.add("theirs", spot=True)
-    cloud.set(acts=[WAIT], script=[[10, "preempt"]])
+    cloud.set(plans=[WAIT], script=[[10, "preempt"]])
     with pytest.raises(onchip.HardwareError, match="gcloud compute tpus tpu-vm delete theirs"):
         run(name="theirs")
-    assert cloud.changes() == [] and steps_at_home() == [10]
+    assert cloud.changes() == [] and downloaded_steps() == [10]
 
 
 def test_a_dry_run_changes_nothing(cloud):
@@ -303,8 +308,137 @@ def test_a_dry_run_changes_nothing(cloud):
     create, delete = result["commands"]
     assert "--accelerator-type=v5litepod-8" in create and "--labels=onchip-job=" in create
     assert create.endswith("--spot") and " delete " in delete
-    assert result["tpu"]["usd_per_hour"] == 1.96
+    assert result["tpu"]["usd_per_hour"] == 3.84
     assert cloud["calls"] == [] and not os.listdir()  # noqa: PTH208
+
+
+@pytest.mark.parametrize(
+    ("zone", "usd", "said"),
+    [("us-central1-a", 1.96, "spot, us-central1,"), ("mars-north1-a", 6.24, "so the highest")],
+)
+def test_the_price_is_that_of_the_zone(cloud, capsys, zone, usd, said):
+    assert run(spot=True, zone=zone, max_cost=3, dry_run=True)["tpu"]["usd_per_hour"] == usd
+    printed = capsys.readouterr().err
+    assert said in printed and f"leaves {int(3 / usd * 60) % 60} min" in printed.replace("1 h ", "")
+
+
+def test_a_ledger_of_the_release_is_read_and_its_price_corrected(cloud):
+    cloud.add("onchip-1", spot=True, job="1")
+    Path("run").mkdir()
+    stored = {
+        "format": 1,
+        "job": "1",
+        "arguments": ["--device=tpu", "--", "sample"],
+        "address": {"project": "lab", "zone": "us-west4-a", "name": "onchip-1"},
+        "type": "v5litepod-8",
+        "spot": True,
+        "may_create": True,
+        "bucket": None,
+        "usd_per_hour": 1.96,
+        "hold": "created",
+        "attempt": 0,
+        "unsaved": False,
+        "since": time.time() - 3600,
+        "seconds": 0.0,
+        "usd": 0.0,
+    }
+    written(Path("run/tpu.json"), json.dumps(stored))
+    with pytest.raises(onchip.Interrupted, match="used up --max-cost 3"):
+        run(out="run", max_cost=3)
+    now = json.loads(Path("run/tpu.json").read_bytes())
+    assert now.keys() >= stored.keys() and now["usd"] == pytest.approx(3.84, abs=0.1)
+    assert cloud.changes() == ["delete"]
+
+
+@pytest.mark.parametrize(("spot", "states"), [(True, []), (False, ["STOPPED"])])
+def test_an_unattended_vm_shuts_down_before_the_cost_limit(cloud, spot, states):
+    """Even one that cannot be stopped and has no bucket, and whatever training is doing."""
+    cloud.set(plans=[WAIT])
+    run(spot=spot, price=36, max_cost=10, detach=True)
+    (due,) = cloud.root.glob("disks/1/0/.onchip/*/shutdown.json")
+    billing_began = time.time() - ledger.Ledger.read(Path("runs/1")).spent()[0]
+    assert float(due.read_text()) - billing_began == pytest.approx(1000 - 150, abs=30)
+    due.with_name("now").write_text("0")
+    due.with_name("now").replace(due)
+    cloud.wait_until(lambda: list(cloud.states().values()) == states)
+
+
+def test_repeating_the_command_without_the_cost_limit_cancels_the_shutdown(cloud):
+    cloud.set(plans=[WAIT])
+    run(max_cost=10, detach=True)
+    run(detach=True)
+    (due,) = cloud.root.glob("disks/1/0/.onchip/*/shutdown.json")
+    assert due.read_text() == "null"
+
+
+@pytest.mark.parametrize("left", [-5, 0.001, 1, 299, 300, 301, 1e6])
+def test_a_shutdown_is_never_due_after_the_cost_limit(left):
+    spent = types.SimpleNamespace(usd_per_hour=3600, spent=lambda: (0, 1e7 - left))
+    seconds = ledger.Limits(24, 1e7).seconds_until_shutdown(spent)
+    assert max(0, left - 151) < seconds < left or (left <= 0 and seconds == 150)
+
+
+def test_a_connection_that_hangs_does_not_outlast_the_cost_limit(cloud):
+    cloud.set(faults={"hang": 99})
+    with pytest.raises(onchip.Interrupted, match=r"used up --max-cost 300\.5"):
+        run(price=3600, max_cost=300.5)
+    assert cloud.changes() == ["create", "delete"]
+
+
+def test_a_stopped_tpu_is_not_started_past_the_cost_limit(cloud):
+    cloud.set(plans=[{"then": "finish"}], faults={"bad download": 99})
+    with pytest.raises(onchip.OnchipError, match="nothing was deleted"):
+        run(price=36)
+    with pytest.raises(onchip.Interrupted, match="on the disk of the stopped"):
+        run(max_cost=1)
+    cloud.set(faults={"unreachable": 99})
+    with pytest.raises(onchip.OnchipError, match="nothing was deleted"):
+        run()
+    assert cloud.changes() == ["create", "stop", "start", "stop"]
+
+    cloud.set(faults={})
+    assert run()["tpu"]["usd_per_hour"] == 36
+
+
+def test_each_sign_of_a_preemption_leads_to_a_restart(cloud, capsys):
+    states = ["DELETING", "GONE", "STOPPED"]
+    plans = [{"save": step, "then": "wait"} for step in (10, 20, 30)]
+    script = [[plan["save"], f"preempt {state}"] for plan, state in zip(plans, states, strict=True)]
+    cloud.set(plans=[*plans, FINISH], script=script, faults={"preempted at once": 1, "unlogged": 2})
+    result = run(spot=True)
+    assert (result["status"], result["tpu"]["restarts"], cloud.states()) == ("finished", 4, {})
+    assert capsys.readouterr().err.count("was preempted") == 4
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [({"late log": 2}, "by another command"), ({"no log": 99}, "roles/logging.viewer")],
+)
+def test_a_spot_tpu_that_was_or_may_have_been_deleted_is_not_replaced(cloud, faults, message):
+    """The log also holds the preemption of its predecessor, which had the same name."""
+    cloud.set(plans=[WAIT], script=[[10, "delete"]], faults=faults)
+    name = "projects/42/locations/us-west4-a/nodes/mine"
+    cloud.set(log=[{"protoPayload": {"methodName": "tpu.nodes.terminate", "resourceName": name}}])
+    with pytest.raises(onchip.HardwareError, match=message):
+        run(spot=True, name="mine")
+    assert cloud.changes() == ["create"] and downloaded_steps() == [10]
+
+
+def test_on_windows_each_workers_host_key_is_learnt_once_and_then_required(cloud, monkeypatch):
+    monkeypatch.setattr(gcloud, "USES_PUTTY", True)
+    cloud.set(putty=True)
+    assert run(type="v4-16")["status"] == "finished"
+    assert sum(words.startswith("bundle.pyz") for _, words in cloud["calls"]) == 4
+
+    cloud.set(faults={"other key": 99})
+    with pytest.raises(onchip.HardwareError, match="not in manually configured list"):
+        run()
+    assert cloud.states() == {}
+
+    cloud.set(config=cloud["config"] | {"ssh": {"putty_force_connect": "False"}}, calls=[])
+    with pytest.raises(onchip.HardwareError, match="putty_force_connect"):
+        run()
+    assert cloud["calls"] == []
 
 
 @pytest.mark.parametrize(

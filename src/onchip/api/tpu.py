@@ -10,10 +10,12 @@ from typing import Any
 
 from onchip.api.train import train
 from onchip.benchmarking.prices import check_usd
-from onchip.cloud import find, home, job, manage
+from onchip.cloud import download, lifecycle
+from onchip.cloud.gcloud import check_bucket, check_name
+from onchip.cloud.job import MODEL_OPTIONS, PATH_OPTIONS, RemoteJob
 from onchip.cloud.ledger import Ledger, Limits
-from onchip.cloud.node import check_bucket, check_word
-from onchip.cloud.order import PATH_OPTIONS, order
+from onchip.cloud.lifecycle import Scope
+from onchip.cloud.run import TpuRequest, run_job
 from onchip.config import TrainConfig
 from onchip.core.errors import InputError, suggest
 from onchip.core.validation import require
@@ -22,15 +24,35 @@ from onchip.runs.folder import RunFolder
 from onchip.storage.bucket import is_address
 
 Result = dict[str, Any]
-DECIDED = ("instance", "coordinator", "hosts", "host_index")
+SET_BY_THE_TPU = ("instance", "coordinator", "hosts", "host_index")
 
 
 def tpu(action: str, subject: Any = None, /, **options: Any) -> Result:
     """List, start or stop TPU VMs, or train on one, through gcloud.
 
-    `action` is "list", "start", "stop" or "run". `subject` is the TPU's name for "start" and
-    "stop", and DATA for "run". Every other argument is the flag of the same name; "run" also
-    takes those of `train`, and returns what `train` does, with the TPU and its bill under `tpu`.
+    Args:
+        action: "list", "start", "stop" or "run".
+        subject: For "start" and "stop", the TPU's name, by default that of the only one. For "run",
+            the data, as for `train`.
+        **options: For every action, `project` (by default gcloud's) and `zone` (by default all are
+            searched, and a TPU is created in gcloud's). For all but "list", `dry_run`: only say
+            what would be done. For "stop", `delete`: delete a TPU that onchip created.
+
+            For "run", the arguments of `train` that are not Python objects, and:
+            `type`, such as "v5e-8": create a TPU of this type. `spot`: create it as a spot TPU.
+            `name`: the TPU to use or create. `out`: the run's local folder. `bucket`: a gs://
+            address to which the VM copies each checkpoint. `price`: US dollars an hour for the
+            whole TPU, in place of the listed price. `max_cost` and `max_hours` (24): save and stop
+            before this much is spent. `detach`: return once training has begun.
+
+    Returns:
+        For "list", the TPUs under `tpus`. For "start" and "stop", the TPU's state and the gcloud
+        `commands`. For "run", what `train` returns, with the TPU and its cost under `tpu`.
+
+    Raises:
+        InputError: An argument or the data cannot be used.
+        HardwareError: gcloud failed, or the TPU could not be set up.
+        Interrupted: A limit or a signal stopped the run, which was saved.
     """
     actions: dict[str, Any] = {"list": _list, "start": _start, "stop": _stop, "run": _run}
     if action not in actions:
@@ -45,7 +67,7 @@ def tpu(action: str, subject: Any = None, /, **options: Any) -> Result:
 
 
 def _list(*, zone: str | None = None, project: str | None = None) -> Result:
-    return manage.listing(find.scope(project, zone))
+    return lifecycle.list_tpus(Scope.from_flags(project, zone))
 
 
 def _start(
@@ -55,7 +77,7 @@ def _start(
     project: str | None = None,
     dry_run: bool = False,
 ) -> Result:
-    return manage.start(find.scope(project, zone), name, dry_run)
+    return lifecycle.start(Scope.from_flags(project, zone), name, dry_run)
 
 
 def _stop(
@@ -68,7 +90,7 @@ def _stop(
 ) -> Result:
     if delete and name is None:
         raise InputError("--delete needs the TPU's name.", "`onchip tpu list` shows it.")
-    return manage.stop(find.scope(project, zone), name, delete, dry_run)
+    return lifecycle.stop(Scope.from_flags(project, zone), name, delete, dry_run)
 
 
 def _run(
@@ -89,7 +111,7 @@ def _run(
     dry_run: bool = False,
     **training: Any,
 ) -> Result:
-    check_word("--name", name)
+    check_name("--name", name)
     check_bucket(bucket)
     if price is not None:
         check_usd("--price", price)
@@ -98,28 +120,28 @@ def _run(
     options = _training_options({"data": data, **training})
     if is_address(out):
         raise InputError(
-            "tpu run brings the run home to a folder.",
+            "tpu run downloads the run to a local folder.",
             "Give --out a local folder. To keep a copy in a bucket meanwhile, add --bucket.",
         )
-    flags, wanted = _config(options), order(options)
-    folder = home.choose(wanted.arguments) if out is None else Path(out).expanduser()
-    _check_folder(folder, flags, resume)
-    wish = job.TpuRequest(
+    config, job = _config(options), RemoteJob.from_options(options)
+    folder = download.default_folder(job.arguments) if out is None else Path(out).expanduser()
+    _check_folder(folder, config, resume)
+    request = TpuRequest(
         name=name, type=type, spot=spot, zone=zone, project=project, price=price, bucket=bucket
     )
     limits = Limits(max_hours, max_cost)
-    return job.run(wanted, folder, wish, limits, dry_run=dry_run, detach=detach)
+    return run_job(job, folder, request, limits, dry_run=dry_run, detach=detach)
 
 
 def _training_options(given: dict[str, Any]) -> dict[str, Any]:
-    """Those that differ from `train`'s defaults. What the VM would refuse is refused here."""
+    """The options that differ from `train`'s defaults, checked before anything is rented."""
     known = inspect.signature(train).parameters
     for name, value in given.items():
         if name == "augment" and isinstance(value, list | tuple):
             value = given[name] = TrainConfig(augment=value).augment
         if name not in known:
             raise InputError(f"tpu run has no option {name!r}.", suggest(name, known))
-        if name in DECIDED and value is not None:
+        if name in SET_BY_THE_TPU and value is not None:
             flag = name.replace("_", "-")
             raise InputError(f"tpu run works out --{flag} from the TPU.", "Leave it out.")
         if not isinstance(value, str | int | float | os.PathLike | None):
@@ -131,7 +153,8 @@ def _training_options(given: dict[str, Any]) -> dict[str, Any]:
     with contextlib.suppress(ValueError, TypeError):
         options["val"] = float(options.get("val", ""))
     check_device(options.setdefault("device", "tpu"))
-    _check_model(options.get("model"))
+    for name in MODEL_OPTIONS:
+        _check_model(options.get(name))
     return options
 
 
@@ -151,9 +174,9 @@ def _config(options: dict[str, Any]) -> TrainConfig:
 
 
 def _check_folder(folder: Path, config: TrainConfig, resume: bool) -> None:
-    run, ours = RunFolder(folder), Ledger.read(folder) is not None
+    run, has_ledger = RunFolder(folder), Ledger.read(folder) is not None
     if run.holds_run():
-        if not (ours or resume):
+        if not (has_ledger or resume):
             raise InputError(
                 f"{folder} already holds a run, which was left as it is.",
                 "Add --resume to continue it on the TPU, or choose another --out.",
@@ -166,5 +189,5 @@ def _check_folder(folder: Path, config: TrainConfig, resume: bool) -> None:
             if n != "recipe" and isinstance(getattr(config, n, None), str)
         }
         dataclasses.replace(config, **paths).resuming(record)
-    elif not ours and any(not entry.name.startswith(".") for entry in folder.glob("*")):
+    elif not has_ledger and any(not entry.name.startswith(".") for entry in folder.glob("*")):
         raise InputError(f"{folder} holds other files.", "Give --out a new or empty folder.")

@@ -9,7 +9,7 @@ import re
 import tomllib
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from onchip.core import notes
 from onchip.core.errors import InputError, suggest
@@ -24,6 +24,8 @@ VARIABLE = "ONCHIP_PRICES"
 MAX_BYTES = 1 << 20
 MAX_USD_PER_HOUR = 1e6
 
+R = TypeVar("R", bound="Rates")
+
 _SLICE = re.compile(r"(?:tpu-)?(v2|v3|v4|v5e|v5litepod|v5p|v6e)-([1-9][0-9]{0,4})")
 _COUNTED_IN_CHIPS = ("v5e", "v6e")
 _CHIP_COUNTS = (1, 4, 8, 16, 32, 64, 128, 256)
@@ -36,18 +38,32 @@ class Slice:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Offer:
+class Rates:
+    """US dollars an hour."""
+
+    on_demand: float | None = None
+    spot: float | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("on_demand", "spot"):
+            if (usd := getattr(self, key)) is not None:
+                check_usd(key, usd)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Offer(Rates):
     """A machine for rent. A TPU slice's name says what its hardware is."""
 
     name: str
     gpu: str | None = None
     count: int = 1
     vcpus: int | None = None
-    on_demand: float | None = None
-    spot: float | None = None
     linear: bool = False
-    """Other slices of this TPU generation cost the same a chip."""
+    """Other slices of this TPU generation cost the same per chip."""
     region: str | None = None
+    """Where `on_demand` and `spot` apply."""
+    regions: dict[str, Rates] = dataclasses.field(default_factory=dict)
+    """The rates elsewhere."""
     source: str | None = None
     read: str | None = None
 
@@ -55,9 +71,7 @@ class Offer:
         require(bool(self.name.strip()), "name", self.name, "the instance's name")
         require(self.count >= 1, "count", self.count, "at least 1")
         require(self.vcpus is None or self.vcpus >= 1, "vcpus", self.vcpus, "at least 1")
-        for key in ("on_demand", "spot"):
-            if (usd := getattr(self, key)) is not None:
-                check_usd(key, usd)
+        super().__post_init__()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,20 +83,41 @@ class Price:
     spot: bool = False
 
 
-def lookup(instance: str, *, spot: bool = False) -> Price | None:
-    """The price of a whole machine or TPU slice, or None where it is not known."""
-    found = find_offer(instance)
-    if found is None or (usd := found.spot if spot else found.on_demand) is None:
+def lookup(instance: str, *, spot: bool = False, zone: str | None = None) -> Price | None:
+    """The price of a whole machine or TPU slice.
+
+    Args:
+        instance: A machine type or a TPU slice.
+        spot: Give the spot price.
+        zone: A Google Cloud zone. If its region has no listed price, the highest of any region is
+            given, so that a cost limit is not passed. Without a zone, the offer's own region.
+
+    Returns:
+        The price, or None if none is known.
+    """
+    if (offer := find_offer(instance)) is None:
         return None
-    read = found.read and f"read {found.read}"
-    parts = (f"{found.name} {'spot' if spot else 'on demand'}", found.region, found.source, read)
-    return Price(
-        usd_per_hour=usd, source=", ".join(filter(None, parts)), instance=found.name, spot=spot
-    )
+    listed: dict[str | None, Rates] = {offer.region: offer}
+    listed.update(offer.regions.items())
+    known = {
+        region: usd
+        for region, rates in listed.items()
+        if (usd := rates.spot if spot else rates.on_demand) is not None
+    }
+    region = where = zone.rpartition("-")[0].lower() if zone else offer.region
+    if zone and known and region not in known:
+        missing, region = region, max(known, key=known.__getitem__)
+        where = region and f"none listed for {missing}, so the highest, that of {region}"
+    if region not in known:
+        return None
+    read = offer.read and f"read {offer.read}"
+    parts = (f"{offer.name} {'spot' if spot else 'on demand'}", where, offer.source, read)
+    source = ", ".join(filter(None, parts))
+    return Price(usd_per_hour=known[region], source=source, instance=offer.name, spot=spot)
 
 
 def find_offer(instance: str) -> Offer | None:
-    """Any TPU slice has an offer, if only one without prices."""
+    """The offer for `instance`. A TPU slice that is not listed gets one without prices."""
     table, wanted = offers(), tpu_slice(instance)
     if (key := _key(instance)) in table or wanted is None:
         return table.get(key)
@@ -90,9 +125,14 @@ def find_offer(instance: str) -> Offer | None:
         listed = tpu_slice(row.name)
         if row.linear and listed and listed.generation == wanted.generation:
             scale = wanted.chips / listed.chips
-            on_demand, spot = (usd and round(usd * scale, 6) for usd in (row.on_demand, row.spot))
-            return dataclasses.replace(row, name=key, on_demand=on_demand, spot=spot)
+            regions = {region: _scaled(rates, scale) for region, rates in row.regions.items()}
+            return dataclasses.replace(_scaled(row, scale), name=key, regions=regions)
     return Offer(name=key)
+
+
+def _scaled(rates: R, factor: float) -> R:
+    on_demand, spot = (usd and round(usd * factor, 6) for usd in (rates.on_demand, rates.spot))
+    return dataclasses.replace(rates, on_demand=on_demand, spot=spot)
 
 
 def tpu_slice(name: str) -> Slice | None:
@@ -172,6 +212,8 @@ UNNAMED_GPU = "NVIDIA GPU"
 
 @dataclasses.dataclass(frozen=True)
 class Rental:
+    """--price, --instance and --spot: what the user says this machine costs."""
+
     price: float | None = None
     instance: str | None = None
     spot: bool = False
@@ -213,7 +255,7 @@ class Rental:
 
 
 def check_hardware(offer: Offer, facts: Facts, cores: int, hosts: int = 1) -> None:
-    """Judged by what the machine has, not by what is used: an idle GPU is paid for too."""
+    """Refuse an offer whose hardware differs from the machine's, whether that is used or not."""
     gpus = [gpu.name for gpu in facts.gpus]
     if facts.has_gpu and not gpus:
         gpus = [UNNAMED_GPU] * max(1, len(facts.nvidia_cards))

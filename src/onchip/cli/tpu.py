@@ -64,7 +64,7 @@ def stop(
     zone: Zone = None,
     project: Project = None,
     delete: Annotated[
-        bool, typer.Option("--delete", help="Delete it, disk and all. Only if onchip created it.")
+        bool, typer.Option("--delete", help="Delete it and its disk, if onchip created it.")
     ] = False,
     dry_run: DryRun = False,
     as_json: common.JsonOption = False,
@@ -111,7 +111,7 @@ def run(
     as_json: common.JsonOption = False,
     debug: common.DebugOption = False,
 ) -> None:
-    """Train on a TPU VM, and bring the run home. Repeat the command to re-attach."""
+    """Train on a TPU VM, and download the run. Repeat the command to re-attach."""
     options = _train_options(context, words) | {
         "type": type,
         "spot": spot,
@@ -132,10 +132,10 @@ def run(
 
 
 def _train_options(context: typer.Context, words: list[str]) -> dict[str, Any]:
-    """Parsed by `train` itself, so that the two commands cannot drift apart."""
-    alone = typer.Typer(add_completion=False)
-    alone.command()(train.train)
-    parsed = typer.main.get_command(alone).make_context(context.command_path, list(words))
+    """Parsed by `train` itself, so that the two commands always take the same options."""
+    parser = typer.Typer(add_completion=False)
+    parser.command()(train.train)
+    parsed = typer.main.get_command(parser).make_context(context.command_path, list(words))
     return {
         name: value
         for name, value in parsed.params.items()
@@ -156,7 +156,7 @@ def _show_list(result: Result) -> None:
     for row in (row for row in tpus if row["created_by_onchip"]):
         bills = "still bills" if row["billing"] else "is left over"
         echo(f"\n{row['name']} was created by `onchip tpu run`, and {bills}.")
-        echo("Repeat that command to bring its run home, or discard both with:")
+        echo("Repeat that command to download its run, or delete the TPU and its files with:")
         place = f"--zone {row['zone']} --project {row['project']}"
         echo(f"  onchip tpu stop {row['name']} {place} --delete")
 
@@ -185,9 +185,9 @@ def _show_run(result: Result) -> None:
     if result.get("dry_run"):
         send, commands = result["send"], result["commands"]
         steps = [
-            f"install onchip, and send {send['files']:,} files ({send['bytes'] / 1e6:,.1f} MB)",
+            f"install onchip, and upload {send['files']:,} files ({send['bytes'] / 1e6:,.1f} MB)",
             shlex.join(result["train"]),
-            f"copy the run to {result['path']}",
+            f"download the run to {result['path']}",
         ]
         echo("Nothing was changed. Without --dry-run:")
         for step in (*commands[:-1], *steps, *commands[-1:]):
@@ -198,6 +198,6 @@ def _show_run(result: Result) -> None:
     if used := result["tpu"]:
         cost = "" if used["usd"] is None else f", about ${used['usd']:,.2f}"
         left = f"; it is now {used['left']}" if used["left"] else ""
-        echo_row("TPU", f"{used['name']}: held for {duration(used['seconds'])}{cost}{left}.")
+        echo_row("TPU", f"{used['name']}: used for {duration(used['seconds'])}{cost}{left}.")
         if result.get("status") == "running" and used["left"] == "running":
             echo_row("Run", f"{result['path']}. Repeat the command, without --detach, to get it.")

@@ -1,207 +1,159 @@
-"""`run`: decides on the TPU and the limits, and says what they cost before anything is rented."""
+"""What the VM is to train: the arguments of `train`, and the files that they name.
 
-import contextlib
+The VM holds those files in a copy of this computer's folder tree, so relative paths stay valid.
+"""
+
 import dataclasses
-import signal
-import tempfile
-import threading
-import uuid
-from collections.abc import Iterator
+import hashlib
+import os
+import posixpath
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from onchip.benchmarking import prices
-from onchip.cloud import find, gcloud, home, lease
-from onchip.cloud.ledger import RESERVE_S, Ledger, Limits
-from onchip.cloud.manage import Result, price_line
-from onchip.cloud.node import GONE, Address, Node, service_type
-from onchip.cloud.order import RemoteJob, inputs
-from onchip.cloud.session import Session
-from onchip.core.errors import InputError, OnchipError
-from onchip.core.notes import say
-from onchip.core.text import duration
+from onchip.cloud.vm import archive
+from onchip.core.errors import InputError
+from onchip.core.notes import warn
+from onchip.data.examples import Files
+from onchip.data.sources import builtin, open_data, open_unlabelled, tree
+from onchip.recipes import load
 from onchip.runs.folder import RunFolder
+from onchip.storage.bucket import is_address
+
+MAX_BYTES = 40 * 10**9
+"""A worker's disk has 100 GB, and holds the files twice while it unpacks them."""
+
+DATA_OPTIONS = ("data", "val", "unlabelled")
+MODEL_OPTIONS = ("model", "teacher")
+RECIPE_OPTIONS = ("recipe", "model_config")
+PATH_OPTIONS = (*DATA_OPTIONS, *MODEL_OPTIONS, *RECIPE_OPTIONS, "classes", "model_classes", "fixes")
+BUCKET_EXTRAS = {"gs://": "gs", "s3://": "s3"}
+FILE_EXTRAS = {
+    "keras": (".keras", ".h5", ".hdf5"),
+    "tables": (".parquet", ".xlsx", ".xlsm", ".xls", ".ods", ".h5", ".hdf5", ".mat"),
+    "dicom": (".dcm", ".dicom"),
+}
+"""The optional dependencies that the VM needs to read files with these endings."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TpuRequest:
-    """The flags that choose the TPU."""
-
-    name: str | None
-    type: str | None
-    spot: bool
-    zone: str | None
-    project: str | None
-    price: float | None
-    bucket: str | None
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    files: dict[str, Path]
+    """By their paths in the copied tree."""
+    bytes: int
+    version: str
+    """Changes when a file does."""
+    extras: tuple[str, ...]
 
 
-def run(
-    order: RemoteJob, folder: Path, wish: TpuRequest, limits: Limits, *, dry_run: bool, detach: bool
-) -> Result:
-    ledger = Ledger.read(folder)
-    if home.finished(folder) and not (ledger and ledger.hold):
-        say(f"The run in {folder} has already finished.")
-        return _result(folder, ledger)
-    if ledger and ledger.hold:
-        _check_same(ledger, order, wish, folder)
-        node = gcloud.describe(ledger.address) if dry_run else None
-    else:
-        ledger, node = _choose(wish, order, ledger)
-    _quote(ledger, wish, limits)
-    if dry_run:
-        return _rehearsal(ledger, node, order, folder)
-    with home.held(folder), tempfile.TemporaryDirectory(prefix="onchip-") as scratch:
-        session = Session(ledger, limits, order, folder, Path(scratch))
-        try:
-            with _sigterm_as_ctrl_c():
-                session.run(detach)
-        except KeyboardInterrupt:
-            bills = f" {ledger.address.name} still bills." if ledger.hold else ""
-            raise OnchipError(f"Stopped at once.{bills}", "To go on, repeat the command.") from None
-        except OnchipError as error:
-            error.result = _result(folder, ledger, session) if ledger.attempt else None
-            raise
-    return _result(folder, ledger, session)
+@dataclasses.dataclass(frozen=True)
+class RemoteJob:
+    options: Mapping[str, Any]
+    arguments: tuple[str, ...]
+    """The command line of `onchip train` on the VM."""
+    cwd: str
+    """The working directory's path in the copied tree."""
+    paths: dict[str, Path]
+    """The local file or folder that each option names."""
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "RemoteJob":
+        """`options` are the arguments of `train` that were given, including `data`."""
+        cwd, values, paths = _tree_path(Path.cwd()), dict(options), {}
+        for name, value in options.items():
+            if path := _local_path(name, value):
+                paths[name] = path
+                if os.fspath(value) != path.as_posix() or path.is_absolute():
+                    relative = posixpath.relpath(f"/{_tree_path(path)}", f"/{cwd}")
+                    values[name] = relative if "/" in relative else f"./{relative}"
+        pretrained = "recipe" in paths and load.load(os.fspath(paths["recipe"])).model.pretrained
+        if path := _local_path("model", pretrained):
+            paths["pretrained"] = path
+        data = values.pop("data")
+        flags = [_flag(name, value) for name, value in sorted(values.items())]
+        return cls(options, (*flags, "--", os.fspath(data)), cwd, paths)
+
+    def inputs(self) -> Inputs:
+        """List the files to upload. This indexes the data, so it finds mistakes in them."""
+        files, stamps = {}, {}
+        for option, top in self.paths.items():
+            for path in self._files(option, top):
+                if os.access(path, os.R_OK):
+                    found = path.stat()
+                    files[name := _tree_path(path)] = path
+                    stamps[name] = found.st_size, found.st_mtime_ns
+                elif path == top or self.options.get("strict"):
+                    raise InputError(f"{path} does not exist or cannot be read.", "Check the path.")
+                else:
+                    warn(f"{path} cannot be read, and is left out.")
+        if (total := sum(size for size, _ in stamps.values())) > MAX_BYTES:
+            raise InputError(
+                f"The data take {total / 1e9:,.0f} GB, and at most {MAX_BYTES / 1e9:.0f} GB are "
+                "uploaded.",
+                "Copy them to a bucket with `gcloud storage cp -r`, and give its gs:// address.",
+            )
+        version = hashlib.sha256(ascii(sorted(stamps.items())).encode()).hexdigest()
+        return Inputs(files, total, version, self._extras(list(files)))
+
+    def _extras(self, files: list[str]) -> tuple[str, ...]:
+        values = [str(value) for value in self.options.values()]
+        suffixes = {posixpath.splitext(name)[1].lower() for name in (*values, *files)}
+        extras = {extra for extra, endings in FILE_EXTRAS.items() if suffixes & set(endings)}
+        extras |= {x for start, x in BUCKET_EXTRAS.items() for v in values if v.startswith(start)}
+        return ("tpu", *sorted(extras))
+
+    def _files(self, option: str, top: Path) -> Iterator[Path]:
+        if option in DATA_OPTIONS:
+            yield from self._data_files(option, top)
+        elif top.is_dir():
+            yield from (path for name, path in archive.run_files(top) if not archive.step_of(name))
+        elif option in (*MODEL_OPTIONS, "pretrained") and RunFolder(top.parent).holds_run():
+            yield top
+            yield from self._files(option, top.parent)
+        else:
+            yield top
+
+    def _data_files(self, option: str, top: Path) -> Iterator[Path]:
+        if option == "unlabelled":
+            dataset = open_unlabelled(top)
+        else:
+            task, label = self.options.get("task"), self.options.get("label")
+            dataset = open_data(top, task=task, label=label, label_required=option == "data")
+        if top.is_dir():
+            for folder, _, name in tree.entries(tree.walk(top)):
+                yield top.joinpath(*folder.parts, name)
+            return
+        yield top
+        for examples in (split for split in dataset.splits.values() if isinstance(split, Files)):
+            # A table names images that are beside it, as loose files or in an archive.
+            listed = {Path(examples.path(row)) for row in range(len(examples))}
+            folders = {path.parent for path in listed}
+            containers = {parent for folder in folders for parent in (folder, *folder.parents)}
+            yield from filter(os.path.isfile, sorted(listed | containers))
 
 
-def _choose(
-    wish: TpuRequest, order: RemoteJob, earlier: Ledger | None
-) -> tuple[Ledger, Node | None]:
-    scope = find.scope(wish.project, wish.zone)
-    job = earlier.job if earlier else uuid.uuid4().hex[:12]
-    type = wish.type and service_type(wish.type)
-    if type is None:
-        node: Node | None = scope.one(wish.name, "To create a TPU, add --type, such as v5e-8.")
-    else:
-        node = scope.named(wish.name, scope.nodes()) if wish.name else None
-    if node:
-        _check_fits(node, type, wish.spot, job)
-        address, type, spot = node.address, node.type, node.spot
-    else:
-        name = wish.name or f"onchip-{job}"
-        address, spot = Address(scope.project, scope.zone_to_create_in(), name), wish.spot
-    chosen: dict[str, Any] = {
-        "arguments": order.arguments,
-        "address": address,
-        "type": type,
-        "spot": spot,
-        "may_create": node is None or node.job == job,
-        "bucket": wish.bucket,
-        "usd_per_hour": None,
-    }
-    return dataclasses.replace(earlier, **chosen) if earlier else Ledger(job=job, **chosen), node
+def _local_path(option: str, value: Any) -> Path | None:
+    """The file or folder on this computer that an option names, if it names one."""
+    if option not in PATH_OPTIONS or not isinstance(value, str | os.PathLike) or is_address(value):
+        return None
+    if option in DATA_OPTIONS and value in builtin.KNOWN:
+        return None
+    if option in RECIPE_OPTIONS and value in load.names():
+        return None
+    path = Path(value).expanduser()
+    # These may also be an architecture, a pretrained model's name or a list of class names.
+    may_be_name = option in (*MODEL_OPTIONS, "model_classes")
+    return None if may_be_name and not os.path.exists(path) else path  # noqa: PTH110
 
 
-def _check_fits(node: Node, type: str | None, spot: bool, job: str) -> None:
-    name, other = node.address.name, "To create a TPU, give --type and no --name."
-    if type not in (None, node.type) or (spot and not node.spot):
-        kind = "spot" if node.spot else "on demand"
-        raise InputError(f"{name} already exists, and is a {node.type} {kind}.", other)
-    if node.job not in (None, job):
-        raise InputError(
-            f"{name} was created for another run, which will delete it when it ends.",
-            f"To re-attach to that run, repeat its command. {other}",
-        )
-    if node.state in GONE and node.job is None:
-        raise lease.beyond_repair(node)
+def _flag(name: str, value: Any) -> str:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    return f"--{flag}={value}"
 
 
-def _check_same(ledger: Ledger, order: RemoteJob, wish: TpuRequest, folder: Path) -> None:
-    address = ledger.address
-    pairs = [
-        (order.arguments, ledger.arguments),
-        (wish.name, address.name),
-        (wish.zone, address.zone),
-        (wish.project, address.project),
-        (wish.type and service_type(wish.type), ledger.type),
-        (wish.spot or None, ledger.spot),
-        (wish.bucket, ledger.bucket),
-    ]
-    if any(now not in (None, before) for now, before in pairs):
-        kind = f"{ledger.type}{' spot' * ledger.spot} in {address.zone}"
-        kind += f" that copies to {ledger.bucket or 'no bucket'}"
-        raise InputError(
-            f"The run in {folder} still holds {address.name}, a {kind}, and was started with: "
-            + " ".join(word for word in ledger.arguments if word != "--"),
-            "Repeat that command to re-attach; Ctrl-C then lets the TPU go. Or choose a new --out.",
-        )
-
-
-def _quote(ledger: Ledger, wish: TpuRequest, limits: Limits) -> None:
-    listed = prices.lookup(ledger.type, spot=ledger.spot)
-    source = None
-    if wish.price is not None:
-        ledger.usd_per_hour, source = wish.price, "from --price"
-    elif listed and ledger.usd_per_hour in (None, listed.usd_per_hour):
-        ledger.usd_per_hour, source = listed.usd_per_hour, listed.source
-    usd = ledger.usd_per_hour
-    if usd is None and limits.max_cost is not None:
-        raise InputError(
-            f"--max-cost needs a price, and none is known for {ledger.type}.",
-            "Add --price with the US dollars that the whole TPU costs an hour.",
-        )
-    address, left = ledger.address, limits.seconds_left(ledger) + RESERVE_S
-    if left <= RESERVE_S and not ledger.hold and not ledger.seconds:
-        raise InputError(
-            f"{limits.nearest(ledger)} buys {duration(left)} of a {ledger.type}, and the last "
-            f"{RESERVE_S / 60:.0f} minutes are kept for saving and deleting.",
-            "Raise it.",
-        )
-    say(price_line(ledger.type, ledger.spot, usd, source))
-    say(f"TPU: {address.name}, a {ledger.type} in {address.zone}, project {address.project}.")
-    most = "" if usd is None else f", or ${max(0, left) * usd / 3600:,.2f}"
-    say(f"Limit: {limits.nearest(ledger)} leaves {duration(max(0, left))}{most}.")
-
-
-def _rehearsal(ledger: Ledger, node: Node | None, order: RemoteJob, folder: Path) -> Result:
-    address, found = ledger.address, inputs(order)
-    ours = node is None or node.job == ledger.job
-    create = gcloud.creation(address, ledger.type, ledger.spot, ledger.job)
-    start, stop, delete = (gcloud.arguments_of(v, address) for v in ("start", "stop", "delete"))
-    state = node.state if node else None
-    before = [delete, create] if state in GONE else {None: [create], "STOPPED": [start]}.get(state)
-    after = [delete] if ours else [stop] * (state == "STOPPED" or ledger.hold == "started")
-    return {
-        "dry_run": True,
-        "path": str(folder),
-        "commands": [" ".join(["gcloud", *words]) for words in (*(before or ()), *after)],
-        "train": ["onchip", "train", *order.arguments],
-        "send": {"files": len(found.files), "bytes": found.bytes},
-        "tpu": _summary(ledger),
-    }
-
-
-def _result(folder: Path, ledger: Ledger | None, session: Session | None = None) -> Result:
-    run = RunFolder(folder)
-    record = run.as_result(run.record()) if run.holds_run() else {"path": str(folder)}
-    if ledger is None:
-        return record | {"tpu": None}
-    left = session and (session.lease.outcome or ("running" if ledger.hold else None))
-    if ledger.unsaved and left == "running":
-        record["status"] = "running"
-    extra = {"restarts": session.restarts if session else 0, "left": left}
-    return record | {"tpu": _summary(ledger) | extra}
-
-
-def _summary(ledger: Ledger) -> Result:
-    seconds, usd = ledger.spent()
-    return dataclasses.asdict(ledger.address) | {
-        "type": ledger.type,
-        "spot": ledger.spot,
-        "usd_per_hour": ledger.usd_per_hour,
-        "seconds": round(seconds, 1),
-        "usd": None if ledger.usd_per_hour is None else round(usd, 4),
-    }
-
-
-@contextlib.contextmanager
-def _sigterm_as_ctrl_c() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+def _tree_path(path: Path) -> str:
+    """Where `path` is in the VM's copy of the tree. A Windows drive becomes a folder."""
+    first, *rest = Path(os.path.abspath(path)).parts  # noqa: PTH100 (links must keep their names)
+    return "/".join(filter(None, ["".join(filter(str.isalnum, first)), *rest]))

@@ -1,4 +1,4 @@
-"""`tpu.json` in a run's folder: what a repeated command needs to find its TPU and its bill."""
+"""`tpu.json` in a run's folder: which TPU the run uses and what it has cost, and the limits."""
 
 import dataclasses
 import math
@@ -6,14 +6,18 @@ import time
 from pathlib import Path
 from typing import Literal
 
-from onchip.cloud.node import Address, check_bucket, check_word
-from onchip.cloud.vm.parcel import LEDGER
+from onchip.cloud.gcloud import Address, check_bucket, check_name
+from onchip.cloud.vm.archive import LEDGER
 from onchip.core.files import write_whole
-from onchip.core.validation import from_dict, require
+from onchip.core.validation import from_dict, require, stored_as, to_dict
 from onchip.runs import formats
 
 RESERVE_S = 300.0
-"""Kept back from the limits, for saving, copying and deleting."""
+"""Training stops this long before a limit, to leave time for saving, downloading and deleting."""
+SHUTDOWN_S = 150.0
+"""A VM that is still running this long before --max-cost is reached stops or deletes itself."""
+
+Acquired = Literal["created", "started", "found"]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -26,13 +30,15 @@ class Ledger:
     may_create: bool
     bucket: str | None = None
     usd_per_hour: float | None
-    hold: Literal["created", "started", "found"] | None = None
-    """How this job came by the TPU. Written before the TPU is asked for, and None once let go."""
+    price_given: bool = False
+    """Whether `usd_per_hour` is from --price."""
+    acquired: Acquired | None = stored_as("hold", default=None)
+    """How this job got the TPU. Written before the TPU is requested, and None once released."""
     attempt: int = 0
     unsaved: bool = False
-    """The VM may hold work of which there is no checked copy."""
-    since: float | None = None
-    """When the stretch that is being billed began."""
+    """The VM may hold work of which there is no verified copy."""
+    billing_since: float | None = stored_as("since", default=None)
+    """The start of the time that `seconds` and `usd` do not include yet."""
     seconds: float = 0.0
     usd: float = 0.0
 
@@ -40,11 +46,12 @@ class Ledger:
         # These become paths on the VM and arguments of gcloud.
         require(self.job.isascii() and self.job.isalnum(), "job", self.job, "letters and digits")
         for part, value in dataclasses.asdict(self.address).items():
-            check_word(part, value)
+            check_name(part, value)
         check_bucket(self.bucket)
 
     @classmethod
     def read(cls, folder: Path) -> "Ledger | None":
+        """The ledger of the run in `folder`, if it has one."""
         path = folder / LEDGER
         if not path.is_file():
             return None
@@ -53,19 +60,26 @@ class Ledger:
         return from_dict(cls, table, str(path))
 
     def write(self, folder: Path) -> None:
-        write_whole(folder / LEDGER, formats.dump_json(dataclasses.asdict(self)))
+        write_whole(folder / LEDGER, formats.dump_json(to_dict(self)))
+
+    @property
+    def backup_address(self) -> str | None:
+        """The object in which the VM keeps a copy of the run."""
+        return self.bucket and f"{self.bucket.rstrip('/')}/onchip-{self.job}.tar"
 
     def spent(self) -> tuple[float, float]:
-        """Seconds and dollars. Time that nobody watched counts as billed."""
-        running = 0.0 if self.since is None else max(0.0, time.time() - self.since)
+        """Seconds and dollars so far, assuming that a TPU last seen running still runs."""
+        since = self.billing_since
+        running = 0.0 if since is None else max(0.0, time.time() - since)
         return self.seconds + running, self.usd + running * (self.usd_per_hour or 0) / 3600
 
-    def meter(self, running: bool) -> None:
+    def set_billing(self, billing: bool) -> None:
+        """Add up the time so far, and note whether the TPU bills from now on."""
         self.seconds, self.usd = self.spent()
-        self.since = time.time() if running else None
+        self.billing_since = time.time() if billing else None
 
     def refund(self, seconds: float) -> None:
-        """Take back time that was counted, in which the TPU turns out not to have run."""
+        """Subtract time that was counted, in which the TPU turns out not to have run."""
         seconds = min(max(0.0, seconds), self.seconds)
         self.seconds -= seconds
         self.usd = max(0.0, self.usd - seconds * (self.usd_per_hour or 0) / 3600)
@@ -73,24 +87,31 @@ class Ledger:
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """Both cover the whole run, over all restarts and repeated commands."""
+    """--max-hours and --max-cost. Both cover all restarts and repeated commands of a run."""
 
     max_hours: float
     max_cost: float | None
 
     def seconds_left(self, ledger: Ledger) -> float:
-        """How long training may still go on."""
-        return min(self._left(ledger).values()) - RESERVE_S
+        """Until the nearer limit is reached."""
+        return min(self._hours_left(ledger), self.affordable_seconds(ledger))
 
     def nearest(self, ledger: Ledger) -> str:
-        left = self._left(ledger)
-        return min(left, key=left.__getitem__)
+        """The flag and value of the limit that is reached first."""
+        if self.affordable_seconds(ledger) < self._hours_left(ledger):
+            return f"--max-cost {self.max_cost:g}"
+        return f"--max-hours {self.max_hours:g}"
 
-    def _left(self, ledger: Ledger) -> dict[str, float]:
-        seconds, usd = ledger.spent()
-        left = {f"--max-hours {self.max_hours:g}": self.max_hours * 3600 - seconds}
-        if self.max_cost is not None:
-            rate = (ledger.usd_per_hour or 0) / 3600
-            bought = (self.max_cost - usd) / rate if rate else math.inf
-            left[f"--max-cost {self.max_cost:g}"] = bought
-        return left
+    def affordable_seconds(self, ledger: Ledger) -> float:
+        """Until --max-cost is reached, which is infinite without one."""
+        if self.max_cost is None or not ledger.usd_per_hour:
+            return math.inf
+        return (self.max_cost - ledger.spent()[1]) / ledger.usd_per_hour * 3600
+
+    def seconds_until_shutdown(self, ledger: Ledger) -> float:
+        """Until the VM is to stop or delete itself. It always leaves some time for a download."""
+        left = self.affordable_seconds(ledger)
+        return max(left - SHUTDOWN_S, left / 2) if left > 0 else SHUTDOWN_S
+
+    def _hours_left(self, ledger: Ledger) -> float:
+        return self.max_hours * 3600 - ledger.spent()[0]

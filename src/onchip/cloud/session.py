@@ -1,55 +1,73 @@
-"""Sees a job through on a TPU: train, copy home, start again, and let the TPU go."""
+"""Runs a job on a TPU: set up, train, download, restart after a failure, and release the TPU."""
 
 import contextlib
-import itertools
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from onchip.cloud import backup, gcloud, home, lease, setup
-from onchip.cloud.gcloud import GcloudError
-from onchip.cloud.ledger import Ledger, Limits
-from onchip.cloud.node import GONE
-from onchip.cloud.order import RemoteJob
-from onchip.cloud.vm import parcel
-from onchip.cloud.workers import Reply, Workers
+from onchip.cloud import download, gcloud, lifecycle
+from onchip.cloud.gcloud import GcloudError, Node
+from onchip.cloud.job import RemoteJob
+from onchip.cloud.ledger import RESERVE_S, SHUTDOWN_S, Ledger, Limits
+from onchip.cloud.vm import archive
+from onchip.cloud.workers import Reply, Uploads, Workers
 from onchip.core.errors import HardwareError, InputError, Interrupted, OnchipError
 from onchip.core.notes import say, warn
 
 MAX_RESTARTS = 3
 """In a row, without a new checkpoint."""
-TRIES = 4
+MAX_TRIES = 4
+"""Of one command on a TPU that is still running."""
+AUDIT_LOG_READS = 7
+IDLE_S = 600.0
+"""After training, a VM waits this long for the download before it stops or deletes itself."""
+
 T = TypeVar("T")
 
 
 class RetryableError(Exception):
-    """Training ended early for a reason that a restart may cure."""
+    """Training ended early for a reason that a restart may fix."""
 
 
 class TpuUnreachable(OnchipError):
-    """The TPU cannot be reached. It may well be training, so it is left alone."""
+    """The TPU cannot be reached. It may still be training, so it is left running."""
 
 
 class Session:
+    """One `tpu run` command's work on a job.
+
+    Args:
+        ledger: The job's ledger, which is written to `folder` as it changes.
+        limits: --max-hours and --max-cost.
+        job: What to train.
+        folder: The run's folder on this computer, which the caller has locked.
+        scratch: A temporary folder.
+    """
+
     def __init__(
-        self, ledger: Ledger, limits: Limits, order: RemoteJob, folder: Path, scratch: Path
+        self, ledger: Ledger, limits: Limits, job: RemoteJob, folder: Path, scratch: Path
     ) -> None:
-        self.ledger, self.lease = ledger, lease.Lease(ledger, folder)
+        self.ledger, self.provisioner = ledger, lifecycle.Provisioner(ledger, folder)
         self.restarts = 0
         self._limits, self._folder, self._scratch = limits, folder, scratch
-        self._setup = setup.Setup(order, folder, scratch)
+        self._uploads = Uploads(job, scratch)
         self._name = ledger.address.name
-        self._step = home.saved_step(folder)
-        self._heard = time.time()
-        self._ended = False
+        self._workers: Workers | None = None
+        self._step = download.saved_step(folder)
+        self._last_reply = time.time()
+        self._training_ended = False
+        # An earlier command may have scheduled a shutdown that no longer applies.
+        self._manages_shutdown = limits.max_cost is not None or ledger.acquired is not None
 
     def run(self, detach: bool) -> None:
-        if not self.ledger.unsaved and not home.finished(self._folder):
-            _ = self._setup.packed  # Before the bill starts.
+        """Train to the end and release the TPU. With `detach`, return once training has begun."""
+        if not self.ledger.unsaved and not download.is_finished(self._folder):
+            _ = self._uploads.inputs  # Packed before billing starts.
         try:
             try:
-                self._train_and_restart(detach)
+                self._attempt_until_finished(detach)
             except KeyboardInterrupt:
                 self._interrupt()
         except Exception as error:
@@ -60,95 +78,160 @@ class Session:
         if not detach or not self.ledger.unsaved:
             self._release()
 
-    def _train_and_restart(self, detach: bool) -> None:
-        fruitless = 0
-        while self.ledger.unsaved or not home.finished(self._folder):
+    def _attempt_until_finished(self, detach: bool) -> None:
+        without_progress = 0
+        while self.ledger.unsaved or not download.is_finished(self._folder):
             before = self._step
             try:
-                return self._stretch(detach)
-            except RetryableError as setback:
-                say(str(setback))
-                fruitless = fruitless + 1 if self.restarts and self._step == before else 0
-                if fruitless == MAX_RESTARTS:
+                return self._attempt(detach)
+            except RetryableError as error:
+                say(str(error))
+                stuck = self.restarts and self._step == before
+                without_progress = without_progress + 1 if stuck else 0
+                if without_progress == MAX_RESTARTS:
                     raise OnchipError(
                         f"Gave up after {MAX_RESTARTS} restarts without progress. {self._saved()}",
                         "Repeat the command later, in another --zone, without --spot, or with a "
                         "shorter --checkpoint-every.",
                     ) from None
                 self.restarts += 1
-                time.sleep(lease.PAUSE_S * 6 * fruitless)
+                pause = lifecycle.POLL_S * 6 * without_progress
+                time.sleep(max(0, min(pause, self._training_seconds())))
 
-    def _stretch(self, detach: bool) -> None:
+    def _attempt(self, detach: bool) -> None:
         ledger = self.ledger
-        if ledger.unsaved and self.lease.has_gone():
-            self._salvage()
-            say(f"{self._name} has gone since it was last heard from. {self._saved()}")
-            if home.finished(self._folder):
-                return
+        self._training_ended = False
+        if ledger.unsaved:
+            self._check_earlier_attempt()
         if not ledger.unsaved:
-            self._time_left()
+            if download.is_finished(self._folder):
+                return
+            self._check_limits()
+        self._workers = workers = Workers(self._acquire(), ledger.job, self._time_for_command)
+        self._last_reply = time.time()
+        status = self._retry(lambda: self._connect(workers))
+        if status and status["attempt"] == ledger.attempt:
+            say(f"Re-attached to the training on {self._name}.")
+            self._training_ended = not status["training"]
+        else:
+            self._set_unsaved(False)
+            self._training_ended = False
+            self._retry(lambda: workers.deploy(self._uploads, self._folder, bool(ledger.bucket)))
+            resuming = f", from step {self._step:,}" if self._step else ""
+            say(f"Training on {self._name}{resuming}.")
+            ledger.attempt += 1
+            self._set_unsaved(True)
+        if not self._training_ended:
+            self._retry(lambda: workers.launch(ledger.attempt, self._training_seconds()))
+            if detach:
+                return
+        self._handle_exit(workers, self._follow(workers))
+
+    def _check_earlier_attempt(self) -> None:
+        """Find out what became of the TPU on which training was left running."""
+        node = self.provisioner.refresh()
+        if node is None or node.terminated:
+            self._recover()
+            say(f"{self._name} has been preempted or deleted in the meantime. {self._saved()}")
+        elif not node.billing:
+            self._training_ended = True
+            # After an unobserved period, only the VM knows how much has been spent.
+            if not self.provisioner.unobserved and self._near_max_cost():
+                raise self._limit_reached(f" The rest is on the disk of the stopped {self._name}.")
+
+    def _acquire(self) -> Node:
         try:
-            node = self.lease.acquire()
+            node = self.provisioner.acquire()
         except GcloudError as error:
             if not self.restarts:
                 raise
             raise RetryableError(error.cause) from error
-        self._heard, self._ended = time.time(), False
-        workers = self._persist(lambda: self._setup.connect(node, ledger))
-        state = self._persist(lambda: workers.ask(0, "status")) if ledger.unsaved else None
-        if state and state["attempt"] == ledger.attempt:
-            say(f"Re-attached to the training on {self._name}.")
-            self._ended = not state["training"]
-        else:
-            self._note(unsaved=False)
-            self._persist(lambda: self._setup.deploy(workers, ledger, self._time_left))
-            say(
-                f"Training on {self._name}" + f", from step {self._step:,}" * bool(self._step) + "."
-            )
-            ledger.attempt += 1
-            self._note(unsaved=True)
-        if not self._ended:
-            left = self._limits.seconds_left
-            self._persist(lambda: workers.launch(ledger.attempt, left(ledger)))
-            if detach:
-                return
-        self._judge(workers, self._follow(workers))
+        if node is None:
+            self._last_reply = time.time()
+            self._check_state()
+            raise RetryableError(f"{self._name} was restarted as soon as it was ready.")
+        return node
+
+    def _connect(self, workers: Workers) -> Reply | None:
+        """Upload the agent. Returns the status of training if the VM may have unsaved work."""
+        ledger = self.ledger
+        workers.upload_bundle(self._uploads.bundle(self._agent_settings(workers.node)))
+        status = workers.call(0, "status") if ledger.unsaved else None
+        if status:
+            self.provisioner.refund_after(status["shutdown_time"])
+        if self._manages_shutdown:
+            seconds = self._limits.seconds_until_shutdown(ledger)
+            workers.call(0, "schedule_shutdown", *([round(seconds)] if seconds < math.inf else []))
+        return status
+
+    def _agent_settings(self, node: Node) -> dict[str, Any]:
+        ledger, job = self.ledger, self._uploads.job
+        created = node.job == ledger.job
+        stop = "stop" if ledger.acquired != "found" and not node.why_unstoppable else None
+        when_idle = "delete" if created and ledger.bucket else stop
+        at_max_cost = stop or ("delete" if created else None)
+        if not (when_idle or ledger.attempt):
+            self._warn_of_unattended_billing(node)
+
+        def command(verb: str | None) -> list[str] | None:
+            return [*gcloud.command(verb, node.address), "--async"] if verb else None
+
+        price = [] if ledger.usd_per_hour is None else [f"--price={ledger.usd_per_hour}"]
+        return {
+            "id": ledger.job,
+            "arguments": ["--resume", "--json", *price, *job.arguments],
+            "cwd": job.cwd,
+            "backup": ledger.backup_address,
+            "idle_s": IDLE_S,
+            "when_idle": command(when_idle),
+            "at_max_cost": command(at_max_cost),
+        }
+
+    def _warn_of_unattended_billing(self, node: Node) -> None:
+        created = node.job == self.ledger.job
+        reason = node.why_unstoppable if created else "it was running already"
+        text = f"If this computer sleeps, {self._name} keeps billing after training: {reason}."
+        if created and self._limits.max_cost is not None:
+            text += " At --max-cost it deletes itself, and what was not downloaded is lost."
+        say(text + " With --bucket it saves the run there, then deletes itself." * created)
 
     def _follow(self, workers: Workers) -> Reply | None:
-        """Print the log and copy each checkpoint. Returns how training ended, if the VM knows."""
-        news: Reply = {"offset": 0, "step": self._step, "training": True}
+        """Print the log and download each checkpoint. Returns how training ended, if known."""
+        reply: Reply = {"offset": 0, "training": True}
         seen = self._step
 
-        def catch_up() -> None:
-            nonlocal news, seen
-            news = workers.ask(0, "poll", news["offset"], seen)
-            self._heard, self._ended = time.time(), not news["training"]
-            for line in news["log"].splitlines():
+        def poll() -> Reply:
+            nonlocal reply, seen
+            reply = workers.call(0, "poll", reply["offset"], seen)
+            self._last_reply, self._training_ended = time.time(), not reply["training"]
+            for line in reply["log"].splitlines():
                 say(f"  {line}")
-            if news["parcel"]:
-                workers.fetch(arrived := self._scratch / "home.tar")
-                self._step = max(self._step, home.receive(arrived, news["parcel"], self._folder))
-                seen = max(seen, news["step"])
+            if reply["checksum"]:
+                workers.download_run(path := self._scratch / "download.tar")
+                step = download.unpack_run(path, reply["checksum"], self._folder)
+                self._step, seen = max(self._step, step), max(seen, reply["step"])
+            return reply
 
-        while news["training"]:
-            self._persist(catch_up)
-        self.lease.correct_bill()
-        self._note(unsaved=False)
-        ending: Reply | None = news["ending"]
-        return ending
+        while self._retry(poll)["training"]:
+            pass
+        self.provisioner.refund_after(download.take_shutdown_time(self._folder))
+        self._set_unsaved(False)
+        outcome: Reply | None = reply["exit"]
+        return outcome
 
-    def _judge(self, workers: Workers, ending: Reply | None) -> None:
-        if ending is None:
+    def _handle_exit(self, workers: Workers, outcome: Reply | None) -> None:
+        """Return if the run finished, and otherwise raise the error that says why not."""
+        if outcome is None:
             raise RetryableError(f"{self._name} was restarted or stopped while it trained.")
-        status, error = ending["status"], ending["error"] or {}
-        if home.finished(self._folder) and status != HardwareError.exit_status:
-            if self.ledger.hold != "created":
-                with contextlib.suppress(GcloudError):  # Leftover files do no harm.
-                    workers.ask_all("clean")
+        status, error = outcome["status"], outcome["error"] or {}
+        if download.is_finished(self._folder) and status != HardwareError.exit_status:
+            if self.ledger.acquired != "created":
+                with contextlib.suppress(GcloudError, Interrupted):  # Leftover files do no harm.
+                    workers.call_all("clean")
             return
-        if ending["asked"]:
+        if outcome["asked"]:
             raise RetryableError(f"Training on {self._name} has reached its deadline.")
-        with contextlib.suppress(GcloudError):
+        with contextlib.suppress(GcloudError, Interrupted):
             _show_other_workers(workers)
         cause = error.get("cause", f"Training ended with status {status}.")
         for kind in (InputError, HardwareError):
@@ -156,104 +239,146 @@ class Session:
                 raise kind(f"On {self._name}: {cause}", error.get("fix", ""))
         # On a pod, the loss of one worker ends the others with an error.
         if status < 0 or status == Interrupted.exit_status or workers.node.workers > 1:
+            with contextlib.suppress(GcloudError):  # Deleting a TPU also signals its processes.
+                self._check_state()
             raise RetryableError(cause)
         raise OnchipError(f"On {self._name}: {cause}", error.get("fix", ""))
 
-    def _persist(self, act: Callable[[], T]) -> T:
-        """Try again while the TPU is there. If it is not, say what became of it."""
-        for tried in itertools.count(1):
+    def _retry(self, action: Callable[[], T]) -> T:
+        """Call `action`, and again after a failure as long as the TPU is running."""
+        tries = 0
+        while True:
             try:
-                return act()
-            except (GcloudError, parcel.Damaged) as error:
+                return action()
+            except (GcloudError, archive.Damaged) as error:
                 with contextlib.suppress(GcloudError):  # The network may be down at this end.
                     self._check_state()
-                if tried == TRIES:
+                over_cost = self._limits.affordable_seconds(self.ledger) <= 0
+                if (tries := tries + 1) == MAX_TRIES or (over_cost and self._training_ended):
                     raise self._explain(error) from error
-            time.sleep(lease.PAUSE_S)
-        raise AssertionError
+            time.sleep(lifecycle.POLL_S)
 
     def _check_state(self) -> None:
+        """Return if the TPU is running, and otherwise raise the error that says why not."""
         node = gcloud.describe(self.ledger.address)
         state = node.state if node else "DELETING"
-        away = time.time() - self._heard > setup.ABANDONED_S and self.ledger.unsaved
-        if state in ("DELETING", "STOPPING", "STOPPED") and not away:
-            raise HardwareError(
-                f"{self._name} was stopped or deleted from outside. {self._saved()}",
-                "To go on, repeat the command.",
-            )
-        if state in GONE:
-            self._salvage()
-            raise RetryableError(f"{self._name} was {state.lower()}. {self._saved()}")
-        if state != "READY":
-            raise RetryableError(f"{self._name} is {state}.")
+        if state == "READY":
+            return
+        if state not in ("PREEMPTED", "TERMINATED"):
+            may_have_idled = self.ledger.unsaved and time.time() - self._last_reply > IDLE_S
+            if may_have_idled or state not in ("DELETING", "STOPPING", "STOPPED", "HIDDEN"):
+                raise RetryableError(f"{self._name} is {state}.")
+            if self._near_max_cost():
+                raise self._limit_reached()
+            self._check_not_ended_by_user()
+        self._recover()
+        how = "terminated" if state == "TERMINATED" or not self.ledger.spot else "preempted"
+        raise RetryableError(f"{self._name} was {how}. {self._saved()}")
 
-    def _salvage(self) -> None:
-        """The TPU has gone."""
+    def _check_not_ended_by_user(self) -> None:
+        """A TPU that someone stopped or deleted must not be rented again."""
+        ended_by, fix = None, "To go on, repeat the command."
+        try:
+            for read in range(AUDIT_LOG_READS if self.ledger.spot else 1):
+                time.sleep(lifecycle.POLL_S if read else 0)
+                if ended_by := gcloud.who_ended(self.ledger.address):
+                    break
+        except GcloudError as error:
+            if self.ledger.spot:
+                raise HardwareError(
+                    f"{self._name} was preempted or deleted, and the audit log that tells which "
+                    f"cannot be read. {self._saved()}\n{error.cause}",
+                    f"{fix} With the role roles/logging.viewer, a preempted TPU is replaced.",
+                ) from error
+        # Every user's request is logged, so without one it was the service that ended a spot TPU.
+        if ended_by == "user" or (ended_by is None and not self.ledger.spot):
+            raise HardwareError(
+                f"{self._name} was stopped or deleted by another command. {self._saved()}", fix
+            )
+
+    def _recover(self) -> None:
+        """The TPU is lost. Download what it put in the bucket."""
         if self.ledger.unsaved:
-            self._step = backup.restore(self.ledger, self._folder, self._scratch, self._step)
-        self.lease.correct_bill()
-        self.lease.lost()
+            self._step = download.restore_backup(
+                self.ledger, self._folder, self._scratch, self._step
+            )
+        self.provisioner.refund_after(download.take_shutdown_time(self._folder))
+        self.provisioner.mark_lost()
 
     def _explain(self, error: Exception) -> OnchipError:
         cause, fix = getattr(error, "cause", f"{error}."), getattr(error, "fix", "")
         if not self.ledger.unsaved:
             return HardwareError(f"{self._name} could not be set up.\n{cause}", fix)
-        if self._ended:
+        if self._training_ended:
             return OnchipError(
                 f"The run could not be copied from {self._name}, so nothing was deleted.\n{cause}",
                 "Repeat the command to copy it.",
             )
         return TpuUnreachable(
-            f"Lost touch with {self._name}, which may still be training, and still bills.\n{cause}",
+            f"Cannot reach {self._name}, which may still be training, and still bills.\n{cause}",
             "Repeat the command to re-attach.",
         )
 
     def _interrupt(self) -> None:
-        say(f"Saving the run and letting {self._name} go. A second Ctrl-C leaves it billing.")
+        say(f"Saving the run and releasing {self._name}. A second Ctrl-C leaves it billing.")
         if self.ledger.unsaved and (node := gcloud.describe(self.ledger.address)):
-            workers = Workers(node, self.ledger.job)
-            with contextlib.suppress(
-                GcloudError, RetryableError
-            ):  # Then the copy counts as unchecked.
-                workers.ask_all("halt")
+            workers = self._workers or Workers(node, self.ledger.job)
+            with contextlib.suppress(GcloudError, RetryableError):  # The run then stays unsaved.
+                workers.call_all("halt")
                 self._follow(workers)
-        if not home.finished(self._folder):
+        if not download.is_finished(self._folder):
             raise Interrupted(
                 f"Stopped on request. {self._saved()}", "To go on, repeat the command."
             )
 
     def _release(self) -> None:
         try:
-            if self.ledger.hold:
-                self.lease.release()
+            if self.ledger.acquired:
+                self.provisioner.release()
                 if not self.ledger.unsaved:
-                    backup.discard(self.ledger)
+                    download.delete_backup(self.ledger)
         except HardwareError as error:
-            warn(f"{self._name} could not be let go, and may still bill: {error.cause}")
-            self.lease.outcome = "running"
+            warn(f"{self._name} could not be stopped or deleted, and may still bill: {error.cause}")
+            self.provisioner.final_state = "running"
 
-    def _time_left(self) -> float:
-        if (left := self._limits.seconds_left(self.ledger)) <= 0:
-            raise Interrupted(
-                f"The run has used up {self._limits.nearest(self.ledger)}. {self._saved()}",
-                "To go on, repeat the command with a higher limit.",
-            )
+    def _training_seconds(self) -> float:
+        return self._limits.seconds_left(self.ledger) - RESERVE_S
+
+    def _check_limits(self) -> float:
+        """Returns the seconds left for training, and raises if there are none."""
+        if (left := self._training_seconds()) <= 0:
+            raise self._limit_reached()
         return left
 
-    def _note(self, *, unsaved: bool) -> None:
+    def _time_for_command(self) -> float:
+        """Set-up may not outlast the limits. Saving work may use the time reserved for it."""
+        if self.ledger.unsaved:
+            return max(self._limits.affordable_seconds(self.ledger), SHUTDOWN_S)
+        return self._check_limits()
+
+    def _near_max_cost(self) -> bool:
+        return self._limits.affordable_seconds(self.ledger) <= SHUTDOWN_S
+
+    def _limit_reached(self, detail: str = "") -> Interrupted:
+        return Interrupted(
+            f"The run has used up {self._limits.nearest(self.ledger)}. {self._saved()}{detail}",
+            "To go on, repeat the command with a higher limit.",
+        )
+
+    def _set_unsaved(self, unsaved: bool) -> None:
         self.ledger.unsaved = unsaved
         self.ledger.write(self._folder)
 
     def _saved(self) -> str:
         if not self._step:
-            return "No checkpoint has come home yet."
+            return "No checkpoint has been downloaded from the TPU VM yet."
         return f"{self._folder} holds the run up to step {self._step:,}."
 
 
 def _show_other_workers(workers: Workers) -> None:
     others = workers.numbers[1:]
-    replies = workers.each(lambda worker: workers.ask(worker, "last_words"), others)
+    replies = workers.each(lambda worker: workers.call(worker, "log_tail"), others)
     for worker, reply in zip(others, replies, strict=True):
-        if reply["ending"] and reply["ending"]["status"]:
+        if reply["exit"] and reply["exit"]["status"]:
             for line in reply["log"].splitlines()[-3:]:
                 say(f"  worker {worker}: {line}")

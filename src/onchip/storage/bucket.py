@@ -1,4 +1,4 @@
-"""A place in an object store, reached through fsspec. Its failures are all `BucketError`."""
+"""A path in an object store, reached through fsspec. Its failures are all `BucketError`."""
 
 import contextlib
 import errno
@@ -27,7 +27,7 @@ def is_address(value: object) -> TypeGuard[str]:
 
 
 class BucketError(OSError):
-    """An OSError, so that training treats a bucket that is out of reach like a full disk."""
+    """An OSError, so that training treats an unreachable bucket like a full disk."""
 
     def __init__(self, cause: str, fix: str, missing: bool = False) -> None:
         super().__init__(errno.ENOENT if missing else errno.EIO, cause)
@@ -57,46 +57,46 @@ class Bucket:
         if {"", ".", ".."} & set(self._root.split("/")):
             raise InputError(f"{address} is malformed.", f"Write it as {scheme}://BUCKET/PATH.")
         try:
-            with self._explaining():
+            with self._translating_errors():
                 self._store = _connect(self._scheme)
         except BucketError as error:
             raise error.refusal() from error
 
     def listing(self, folder: str = "") -> dict[str, Stored]:
         """Every object below `folder`. An address that names one object lists it as ""."""
-        with self._explaining():
+        with self._translating_errors():
             found = self._store.find(self._key(folder), detail=True)
         return {
             key[len(self._root) + 1 :]: Stored(info["size"], _version(info))
             for key, info in found.items()
-            if info["type"] == "file" and not key.endswith("/")  # Consoles store folders so.
+            if info["type"] == "file" and not key.endswith("/")  # Those stand for folders.
         }
 
     def read(self, name: str) -> bytes:
-        with self._explaining():
+        with self._translating_errors():
             return self._store.cat_file(self._key(name))
 
     def download(self, name: str, path: Path, advance: Callable[[int], None]) -> None:
-        """`advance` hears of the bytes as they arrive, and may raise to end the transfer."""
+        """`advance` gets each count of bytes received, and may raise to end the transfer."""
         from fsspec.callbacks import Callback
 
         callback = Callback()
         callback.relative_update = advance
-        with self._explaining():
+        with self._translating_errors():
             self._store.get_file(self._key(name), str(path), callback=callback)
 
     def write(self, name: str, content: bytes) -> None:
-        """An object appears whole or not at all."""
-        with self._explaining():
+        """Write an object atomically."""
+        with self._translating_errors():
             self._store.pipe_file(self._key(name), content)
 
     def create(self, name: str, content: bytes) -> bool:
         """Write `name` unless it exists. Of several writers at once, one gets True."""
         try:
-            with self._explaining():
+            with self._translating_errors():
                 self._store.pipe_file(self._key(name), content, mode="create")
         except BucketError as failure:
-            # Servers word a lost race in different ways, so look at who won.
+            # Servers report an existing object in different ways, so check whose it is.
             try:
                 return self.read(name) == content
             except BucketError:
@@ -104,24 +104,24 @@ class Bucket:
         return True
 
     def delete(self, name: str) -> None:
-        with self._explaining(), contextlib.suppress(FileNotFoundError):
+        with self._translating_errors(), contextlib.suppress(FileNotFoundError):
             self._store.rm_file(self._key(name))
 
     def _key(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except InputError:
             raise
         except Exception as error:  # The drivers' errors have no common base.
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-                raise  # The local disk's.
-            raise self._explained(error) from error
+                raise  # The local disk is full.
+            raise self._translated(error) from error
 
-    def _explained(self, error: Exception) -> BucketError:
+    def _translated(self, error: Exception) -> BucketError:
         reason = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
         if isinstance(error, FileNotFoundError):
             return BucketError(f"{self.address} was not found ({reason})", "Check its name.", True)
@@ -145,8 +145,8 @@ def _connect(scheme: str) -> Any:
     # Other machines write here too, and a notebook's credentials may change between calls.
     options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
     if scheme == "s3":
-        users_own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"max_pool_connections": CONNECTIONS} | users_own
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": CONNECTIONS} | configured
     return driver(**options)
 
 

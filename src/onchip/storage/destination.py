@@ -1,4 +1,4 @@
-"""Checks a file that a command will write, before the work and not after it."""
+"""Checks an output path before a command does its work."""
 
 import os
 from collections.abc import Iterable
@@ -12,12 +12,23 @@ from onchip.storage.bucket import is_address
 def destination(
     name: str | os.PathLike[str], inputs: Iterable[Any], folders: Iterable[Any] = ()
 ) -> Path:
-    """It may be none of the `inputs`, nor a file that one of the `folders` already holds."""
+    """Check that a file can be written without loss, and create its folder.
+
+    Args:
+        name: The path that the user gave.
+        inputs: What the command reads. The path may not be one of them.
+        folders: The path may not be an existing file in one of these.
+
+    Returns:
+        The path, with `~` expanded.
+    """
     path = Path(name).expanduser()
     if is_address(name):
         raise InputError(f"Cannot write to {name}.", "Give a file on this machine, then copy it.")
     if path.is_dir():
         raise InputError(f"{path} is a folder.", "Give the name of a file to write.")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a device or a pipe.", "Give the name of a file to write.")
     if path.exists() and (
         any(one.samefile(path) for one in _paths(inputs))
         or any(path.resolve().is_relative_to(one.resolve()) for one in _paths(folders))

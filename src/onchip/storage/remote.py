@@ -1,4 +1,4 @@
-"""Bring what lies at a gs:// or s3:// address into the cache, and keep that copy current."""
+"""Copies the objects at a gs:// or s3:// address into the cache, and keeps the copy current."""
 
 import contextlib
 import hashlib
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path, PurePath
 
+from onchip.core.cache import trim, use
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir, write_whole
 from onchip.core.notes import say
@@ -20,17 +21,26 @@ __all__ = ["cache_folder_for", "is_address", "local_copy", "refresh"]
 FORMAT = 1
 SPARE_BYTES = 1_000_000_000
 REPORT_EVERY_S = 10
-_MOVE_CACHE = "Make room, or set ONCHIP_CACHE to a folder on another disk."
+_MOVE_CACHE = "Free some disk space, or set ONCHIP_CACHE to a folder on another disk."
 
 
 def local_copy(
     address: str, cache: Path | None = None, wanted: Callable[[str], bool] | None = None
 ) -> Path:
-    """The file or folder at `address`, on disk. Of a folder, only the names that are `wanted`."""
+    """Download a file or folder, or update an earlier copy of it.
+
+    Args:
+        address: A gs:// or s3:// address.
+        cache: The cache folder, if not the usual one.
+        wanted: For a folder, says by its relative name whether a file is needed.
+
+    Returns:
+        The path of the copy.
+    """
     import filelock
 
     bucket = Bucket(address)
-    home = cache_folder_for(bucket, (cache or cache_dir()) / f"copies-v{FORMAT}")
+    entry = cache_folder_for(bucket, (cache or cache_dir()) / f"copies-v{FORMAT}")
     name = bucket.address.rpartition("/")[2]
     try:
         found = bucket.listing()
@@ -38,17 +48,18 @@ def local_copy(
             raise InputError(f"There is nothing at {address}.", "Check the bucket and the path.")
         single = found.keys() == {""}
         objects = {n: stored for n, stored in found.items() if n and (not wanted or wanted(n))}
-        home.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(home / "lock"):
+        use(entry).mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(entry / "lock"):
             if single:
-                refresh(bucket, {name: found[""]}, home / "file", lambda _: "")
-                return home / "file" / name
-            refresh(bucket, objects, home / "folder")
-            return home / "folder"
+                refresh(bucket, {name: found[""]}, entry / "file", lambda _: "")
+            else:
+                refresh(bucket, objects, entry / "folder")
+        trim(entry.parents[1])
+        return entry / "file" / name if single else entry / "folder"
     except BucketError as error:
         raise error.refusal() from error
     except OSError as error:
-        raise InputError(f"Cannot copy {address} to {home}: {error}.", _MOVE_CACHE) from error
+        raise InputError(f"Cannot copy {address} to {entry}: {error}.", _MOVE_CACHE) from error
 
 
 def cache_folder_for(bucket: Bucket, parent: Path) -> Path:
@@ -62,8 +73,14 @@ def refresh(
 ) -> None:
     """Make `folder` hold exactly `objects`, fetching only those that it lacks or that changed.
 
-    Beside it lies an index, which gains a line once a file is in place, so a kill costs only the
-    transfers under way. `key` gives a file's name in the bucket.
+    An index beside the folder gains a line for each completed file, so a kill loses only the
+    transfers under way.
+
+    Args:
+        bucket: Where the objects are.
+        objects: Their sizes and versions, by their names in `folder`.
+        folder: The copy.
+        key: Gives a file's name in the bucket.
     """
     objects = _storable(bucket, objects)
     index, scratch = folder.with_suffix(".index"), folder.with_suffix(".partial")
@@ -74,7 +91,7 @@ def refresh(
     if not missing:
         return
     total = sum(stored.size for stored in missing.values())
-    _require_room(bucket, folder, total)
+    _require_disk_space(bucket, folder, total)
     say(f"Copying {len(missing):,} files ({total / 1e6:,.1f} MB) from {bucket.address}.")
     scratch.mkdir()
     with index.open("ab", buffering=0) as lines:
@@ -86,7 +103,7 @@ def refresh(
             path.parent.mkdir(parents=True, exist_ok=True)
             partial.replace(path)
             with appending:
-                lines.write(_entry(name, missing[name], path) + b"\n")
+                lines.write(_index_line(name, missing[name], path) + b"\n")
 
         _in_parallel(fetch, list(missing), total)
     if sum(1 for _ in _files(folder)) < len(objects):
@@ -97,14 +114,16 @@ def refresh(
 
 
 def _storable(bucket: Bucket, objects: Mapping[str, Stored]) -> dict[str, Stored]:
-    """An object's name can be any text. A file's cannot, and must stay inside the copy."""
+    """`objects` without folder markers. Refuses names that cannot be paths inside the copy."""
     folders = {name[:end] for name in objects for end, c in enumerate(name) if c == "/"}
     # Some tools mark a folder with an empty object of the same name.
     files = {name: stored for name, stored in objects.items() if stored.size or name not in folders}
     for name in files:
         parts = tuple(name.split("/"))
-        odd = ".." in parts or PurePath(name).parts != parts or (os.name == "nt" and ":" in name)
-        if odd or name in folders:
+        invalid = (
+            ".." in parts or PurePath(name).parts != parts or (os.name == "nt" and ":" in name)
+        )
+        if invalid or name in folders:
             raise InputError(
                 f"{bucket.address} holds an object named {name!r}, which cannot be a file here.",
                 "Rename it in the bucket.",
@@ -112,7 +131,7 @@ def _storable(bucket: Bucket, objects: Mapping[str, Stored]) -> dict[str, Stored
     return files
 
 
-def _entry(name: str, stored: Stored, path: Path) -> bytes:
+def _index_line(name: str, stored: Stored, path: Path) -> bytes:
     on_disk = path.stat()
     return json.dumps([name, stored.version, on_disk.st_size, on_disk.st_mtime_ns]).encode()
 
@@ -127,18 +146,18 @@ def _prune(folder: Path, objects: Mapping[str, Stored], lines: set[bytes]) -> di
     kept = {}
     for path in _files(folder):
         name = path.relative_to(folder).as_posix()
-        if name in objects and (line := _entry(name, objects[name], path)) in lines:
+        if name in objects and (line := _index_line(name, objects[name], path)) in lines:
             kept[name] = line
         else:
             path.unlink()
     for parent, _, _ in os.walk(folder, topdown=False):
-        with contextlib.suppress(OSError):  # An empty folder would pass for a class.
+        with contextlib.suppress(OSError):  # An empty folder would be read as a class.
             Path(parent).rmdir()
     folder.mkdir(parents=True, exist_ok=True)
     return kept
 
 
-def _require_room(bucket: Bucket, folder: Path, needed: int) -> None:
+def _require_disk_space(bucket: Bucket, folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     needed += min(needed, SPARE_BYTES)
     if needed > free:
@@ -153,16 +172,16 @@ def _in_parallel(
     fetch: Callable[[str, Callable[[int], None]], None], names: list[str], total: int
 ) -> None:
     """An error or a signal ends the other transfers at their next block."""
-    over, arrived = threading.Event(), 0
+    cancelled, received = threading.Event(), 0
 
     def advance(count: int) -> None:
-        nonlocal arrived
-        arrived += count  # Only the driver's own thread calls this.
-        if over.is_set():
+        nonlocal received
+        received += count  # Only the driver's own thread calls this.
+        if cancelled.is_set():
             raise InterruptedError
 
     def work() -> None:
-        while not over.is_set():
+        while not cancelled.is_set():
             try:
                 name = names.pop()
             except IndexError:
@@ -177,6 +196,6 @@ def _in_parallel(
                 for worker in done:
                     worker.result()
                 if running:
-                    say(f"Copied {arrived / 1e6:,.1f} of {total / 1e6:,.1f} MB.")
+                    say(f"Copied {received / 1e6:,.1f} of {total / 1e6:,.1f} MB.")
         finally:
-            over.set()
+            cancelled.set()

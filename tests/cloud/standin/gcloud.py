@@ -19,13 +19,13 @@ FLAGS = {
     "start": {"async"},
     "stop": {"async"},
     "delete": {"async"},
-    "ssh": {"worker", "command"},
-    "scp": {"worker"},
+    "ssh": {"worker", "command", "ssh-flag"},
+    "scp": {"worker", "scp-flag"},
 }
 RUNTIMES = {"v5litepod": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
 
 
-class Refusal(Exception):
+class CommandError(Exception):
     pass
 
 
@@ -56,12 +56,12 @@ def home(node, worker):
 
 
 def power_off(node, wipe):
-    """Ends the processes that signed in on this node's disks and still have them as their home."""
+    """Kill the processes that recorded their ids on this node's disks and use them as $HOME."""
     disk = place = f"{ROOT}/disks/{node['id']}"
     if not os.path.isdir(disk):
         return
     if wipe:
-        os.rename(disk, place := f"{disk}-wiped")  # From here on nothing can sign in.
+        os.rename(disk, place := f"{disk}-wiped")  # From here on no process can start.
     for worker in os.listdir(place):
         if not os.path.exists(f"{place}/{worker}/.pids"):
             continue
@@ -76,9 +76,25 @@ def power_off(node, wipe):
                 pass
 
 
-def preempt(node):
-    node["state"] = "PREEMPTED"
+def audit(cloud, node, method):
+    """API calls are long-running operations, and are logged at their start and their end."""
+    payload = {"resourceName": node["name"].replace("projects/lab", "projects/42")}
+    if method == "terminate":
+        cloud["log"].append({"protoPayload": payload | {"methodName": "tpu.nodes.terminate"}})
+        return
+    payload["methodName"] = f"google.cloud.tpu.v2.Tpu.{method}"
+    cloud["log"] += [
+        {"protoPayload": payload, "operation": {end: True}} for end in ("first", "last")
+    ]
+
+
+def preempt(cloud, node, state="PREEMPTED"):
+    node["state"] = state
     power_off(node, wipe=True)
+    if not happens(cloud, "unlogged"):
+        audit(cloud, node, "terminate")
+    if state == "GONE":
+        del cloud["nodes"][node["name"]]
 
 
 def happens(cloud, fault):
@@ -91,15 +107,17 @@ def happens(cloud, fault):
 def create(cloud, path, flags):
     type = flags.get("accelerator-type", "v2-8")
     if path in cloud["nodes"]:
-        raise Refusal(f"ALREADY_EXISTS: Resource '{path}' already exists")
+        raise CommandError(f"ALREADY_EXISTS: Resource '{path}' already exists")
     if type.startswith("v5e"):
-        raise Refusal(f'INVALID_ARGUMENT: Cloud TPU received an invalid argument: "{type}"')
+        raise CommandError(f'INVALID_ARGUMENT: Cloud TPU received an invalid argument: "{type}"')
     assert flags["version"] == RUNTIMES.get(type.split("-")[0], "tpu-ubuntu2204-base")
     if cloud["made"] >= cloud.get("capacity", 99):
         message = f'There is no more capacity in the zone "{flags["zone"]}"'
-        raise Refusal(json.dumps({"code": 8, "message": message}, indent=2))
+        raise CommandError(json.dumps({"code": 8, "message": message}, indent=2))
     labels = dict(pair.split("=") for pair in flags.get("labels", "").split(",") if pair)
-    new_node(cloud, path, type, "spot" in flags, labels)
+    audit(cloud, node := new_node(cloud, path, type, "spot" in flags, labels), "CreateNode")
+    if happens(cloud, "preempted at once"):
+        preempt(cloud, node, "GONE")
 
 
 def operate(cloud, verb, node):
@@ -107,12 +125,16 @@ def operate(cloud, verb, node):
         print(json.dumps(node))
         if node["state"] in cloud["settles"]:
             node["state"] = cloud["settles"][node["state"]]
-    elif verb == "delete":
+        elif node["state"] == "DELETING":
+            del cloud["nodes"][node["name"]]
+        return
+    audit(cloud, node, f"{verb.title()}Node")
+    if verb == "delete":
         power_off(cloud["nodes"].pop(node["name"]), wipe=True)
     elif len(node["networkEndpoints"]) > 1 or node["schedulingConfig"]:
-        raise Refusal(f"INVALID_ARGUMENT: {verb} is not supported on pods or spot nodes")
+        raise CommandError(f"INVALID_ARGUMENT: {verb} is not supported on pods or spot nodes")
     elif node["state"] != {"start": "STOPPED", "stop": "READY"}[verb]:
-        raise Refusal(f"FAILED_PRECONDITION: cannot {verb} a node that is {node['state']}")
+        raise CommandError(f"FAILED_PRECONDITION: cannot {verb} a node that is {node['state']}")
     elif verb == "start":
         node["state"] = "READY"
     else:
@@ -121,32 +143,63 @@ def operate(cloud, verb, node):
 
 
 def connect(cloud, verb, node, names, flags):
-    """Returns the work to do once the cloud's lock has been let go."""
+    """Returns the work to do after the cloud's lock is released."""
     worker, words = int(flags.get("worker", 0)), flags.get("command", "").split()
-    # A script says at which step that has come home each event is to happen.
+    # A script says after the download of which step each event happens.
     if "poll" in words and cloud["script"] and int(words[-1]) >= cloud["script"][0][0]:
         event = cloud["script"].pop(0)[1]
-        if event == "preempt":
-            preempt(node)
-        elif event == "stop":
-            operate(cloud, "stop", node)
+        if event.startswith("preempt"):
+            preempt(cloud, node, *event.split()[1:])
+        elif event in ("stop", "delete"):
+            operate(cloud, event, node)
+            node["state"] = {"stop": "STOPPED", "delete": "DELETING"}[event]
         elif event == "reboot":
             power_off(node, wipe=False)
         else:
             cloud["faults"][event] = 99
     if node["state"] != "READY":
-        raise Refusal(f'This TPU has state "{node["state"]}", so it cannot be currently used.')
+        raise CommandError(f'This TPU has state "{node["state"]}", so it cannot be currently used.')
     if worker >= len(node["networkEndpoints"]):
-        raise Refusal(f"Invalid value for [--worker]: worker index {worker} is too large")
+        raise CommandError(f"Invalid value for [--worker]: worker index {worker} is too large")
     print(f"{verb.upper()}: Attempting to connect to worker {worker}...", file=sys.stderr)
     if happens(cloud, "unreachable"):
-        raise Refusal("[/usr/bin/ssh] exited with return code [255].")
+        raise CommandError("[/usr/bin/ssh] exited with return code [255].")
+    if happens(cloud, "hang"):
+        return lambda: os.execv("/bin/sleep", ["sleep", "60"])
+    check_host_key(cloud, verb, f"{node['id']}+{worker}/".ljust(43, "k"))
     if verb == "ssh":
         twice = "poll" not in words and "clean" not in words and happens(cloud, "repeat")
         return lambda: shell(home(node, worker), flags["command"], twice)
     damage = happens(cloud, "bad download" if ":" in names[0] else f"bad {names[0]}")
     paths = [f"{home(node, worker)}/{n.split(':', 1)[1]}" if ":" in n else n for n in names]
     return lambda: copy(*paths, damage)
+
+
+def check_host_key(cloud, verb, key):
+    """On Windows gcloud runs PuTTY, which asks about an unknown host unless told not to."""
+    given = [word.partition("=")[2] for word in sys.argv if word.startswith(f"--{verb}-flag=")]
+    if not cloud.get("putty"):
+        assert not given, "OpenSSH does not take PuTTY's flags"
+    elif "-batch" not in given:
+        raise CommandError("Store key in cache? (y/n, Return cancels connection, i for more info)")
+    elif "-hostkey" not in given:
+        raise CommandError(
+            "The host key is not cached for this server:\r\n  192.0.2.0 (port 22)\r\n"
+            "The server's ssh-ed25519 key fingerprint is:\r\n"
+            f"  ssh-ed25519 255 SHA256:{key}\r\nConnection abandoned.\r\n"
+            "FATAL ERROR: Cannot confirm a host key in batch mode"
+        )
+    elif given[given.index("-hostkey") + 1] != f"SHA256:{key}" or happens(cloud, "other key"):
+        raise CommandError("FATAL ERROR: Host key not in manually configured list")
+
+
+def read_log(cloud, query):
+    if happens(cloud, "no log"):
+        raise CommandError("PERMISSION_DENIED: Permission denied for all log views.")
+    field, _, text = query.partition(":")
+    assert field == "protoPayload.resourceName", query
+    found = [e for e in cloud["log"] if json.loads(text) in e["protoPayload"]["resourceName"]]
+    print(json.dumps((found[:-2] if happens(cloud, "late log") else found)[::-1]))
 
 
 def shell(folder, command, twice):
@@ -169,17 +222,19 @@ def copy(source, target, damage):
 def storage(cloud, verb, *names):
     paths = [f"{ROOT}/buckets/{name[5:]}" if name.startswith("gs://") else name for name in names]
     if not os.path.exists(paths[0]):
-        raise Refusal(f"The following URLs matched no objects or files:\n-{names[0]}")
+        raise CommandError(f"The following URLs matched no objects or files:\n-{names[0]}")
     if verb == "rm":
         return os.remove(paths[0])
     if not os.path.isdir(os.path.dirname(paths[1]) or ".") or happens(cloud, "bad bucket"):
-        raise Refusal(f"{names[1]} not found: 404.")
+        raise CommandError(f"{names[1]} not found: 404.")
     copy(*paths, damage=False)
 
 
 def dispatch(cloud, words, flags):
     if words[0] == "storage":
         return storage(cloud, *words[1:])
+    if words[:2] == ["logging", "read"]:
+        return read_log(cloud, *words[2:])
     if words == ["config", "list"]:
         return print(json.dumps(cloud["config"]))
     if words[0] == "standin":
@@ -188,7 +243,7 @@ def dispatch(cloud, words, flags):
             state = options.pop("state")
             new_node(cloud, words[2], **options)["state"] = state
         for node in cloud["nodes"].values() if words[1] == "preempt" else ():
-            preempt(node)
+            preempt(cloud, node)
         return None
     verb, names = words[3], words[4:]
     assert words[:3] == ["compute", "tpus", "tpu-vm"], words
@@ -203,7 +258,7 @@ def dispatch(cloud, words, flags):
     if verb == "create":
         return create(cloud, path, flags)
     if path not in cloud["nodes"]:
-        raise Refusal(f"NOT_FOUND: Resource '{path}' was not found")
+        raise CommandError(f"NOT_FOUND: Resource '{path}' was not found")
     if verb in ("ssh", "scp"):
         return connect(cloud, verb, cloud["nodes"][path], names, flags)
     return operate(cloud, verb, cloud["nodes"][path])
@@ -218,8 +273,8 @@ def main():
             cloud = json.load(file)
         try:
             work = dispatch(cloud, words, flags)
-        except Refusal as refusal:
-            sys.exit(f"ERROR: (gcloud.{'.'.join(words[:4])}) {refusal}")
+        except CommandError as error:
+            sys.exit(f"ERROR: (gcloud.{'.'.join(words[:4])}) {error}")
         finally:
             with open(f"{ROOT}/cloud.new", "w") as file:
                 json.dump(cloud, file)

@@ -15,7 +15,7 @@ def load(path):
         return json.load(file)
 
 
-def place(path, content):
+def write(path, content):
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(scratch := f"{os.path.dirname(path)}/.partial", "wb") as file:
         file.write(content)
@@ -28,7 +28,7 @@ def link(name, path):
 
 
 def pip():
-    assert [word for word in WORDS if not word.startswith("--")] == ["install", "uv"]
+    assert [word for word in WORDS if not word.startswith("-")] == ["install", "uv"]
     link("uv", f"{FLAGS['target']}/bin/uv")
 
 
@@ -49,8 +49,8 @@ def python():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))
     run, worker = FLAGS["out"], int(os.path.basename(os.environ["HOME"]))
     job = os.path.dirname(run)
-    attempt, acts = load(f"{job}/attempt.json"), load(f"{ROOT}/cloud.json")["acts"]
-    act = acts[min(attempt, len(acts)) - 1]
+    attempt, plans = load(f"{job}/attempt.json"), load(f"{ROOT}/cloud.json")["plans"]
+    plan = plans[min(attempt, len(plans)) - 1]
     seen = {
         "words": WORDS[4:],
         "folder": os.getcwd(),
@@ -59,14 +59,14 @@ def python():
     }
     with open(f"{ROOT}/trainings.jsonl", "a") as file:
         file.write(json.dumps(seen | {"attempt": attempt, "worker": worker}) + "\n")
-    if act["then"] in ("train", "train and hang"):
-        train(job, hang=act["then"] != "train")
+    if plan["then"] in ("train", "train and hang"):
+        train(job, hang=plan["then"] != "train")
     else:
-        pretend(run if worker == 0 else None, act)
+        simulate(run if worker == 0 else None, plan)
 
 
 def train(job, hang):
-    """The real thing, from the wheel that was sent."""
+    """Run the real `onchip train` from the wheel that was uploaded."""
     import runpy
     import site
     import zipfile
@@ -92,26 +92,26 @@ def train(job, hang):
     runpy.run_module("onchip", run_name="__main__")
 
 
-def pretend(run, act):
+def simulate(run, plan):
     """Writes parts of a run that was made beforehand."""
 
     def copy(name, content=None):
         with open(f"{ROOT}/template/{name}", "rb") as file:
             if run:
-                place(f"{run}/{name}", content or file.read())
+                write(f"{run}/{name}", content or file.read())
 
     record = load(f"{ROOT}/template/run.json")
-    if step := act.get("save"):
+    if step := plan.get("save"):
         copy("run.json", json.dumps(record | {"status": "running", "result": None}).encode())
         print(f"step {step}", file=sys.stderr, flush=True)
         copy(f"checkpoints/step-{step:010d}.safetensors")
-    while act["then"] == "wait" and not os.path.exists(f"{ROOT}/finish"):
-        time.sleep(0.1)
-    if isinstance(act["then"], int):
+    while plan["then"] == "wait" and not os.path.exists(f"{ROOT}/finish"):
+        time.sleep(0.05)
+    if isinstance(plan["then"], int):
         print("Error: It went wrong.", file=sys.stderr)
-        print(json.dumps({"error": {"cause": "It went wrong.", "fix": "Put it right."}}))
-        sys.exit(act["then"])
-    copy("model.safetensors", b"damaged" if act["then"] == "finish damaged" else None)
+        print(json.dumps({"error": {"cause": "It went wrong.", "fix": "Lower --lr."}}))
+        sys.exit(plan["then"])
+    copy("model.safetensors", b"damaged" if plan["then"] == "finish damaged" else None)
     copy("run.json")
 
 

@@ -18,23 +18,26 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import onchip
-from onchip.cloud import kit, order
-from onchip.cloud.vm import parcel
+from onchip.cloud import job, workers
+from onchip.cloud.job import RemoteJob
+from onchip.cloud.vm import archive
 
 
 @pytest.mark.parametrize("editable", [True, False])
 def test_the_wheel_holds_this_onchip_with_its_requirements(tmp_path, monkeypatch, editable):
     if not editable:
-        monkeypatch.setattr(kit, "PACKAGE", shutil.copytree(kit.PACKAGE, tmp_path / "lib/onchip"))
-    name, content = kit.wheel()
+        monkeypatch.setattr(
+            workers, "PACKAGE", shutil.copytree(workers.PACKAGE, tmp_path / "lib/onchip")
+        )
+    name, content = workers.build_wheel()
     assert name == f"onchip-{onchip.__version__}-py3-none-any.whl"
     with zipfile.ZipFile(io.BytesIO(content)) as wheel:
         names = wheel.namelist()
         info = f"onchip-{onchip.__version__}.dist-info/"
         packed = importlib.metadata.PathDistribution(zipfile.Path(wheel, info))
         assert packed.version == onchip.__version__
-        assert any(re.fullmatch(r"jax\[tpu\]; extra == .tpu.", line) for line in packed.requires)
-        assert any(line.startswith("flax>=") for line in packed.requires)
+        assert any(re.fullmatch(r"jax\[tpu\]\S*; extra == .tpu.", line) for line in packed.requires)
+        assert any(re.match("flax[<>]", line) for line in packed.requires)
         assert wheel.read("onchip/__init__.py") == Path(onchip.__file__).read_bytes()
         *rows, own = csv.reader(packed.read_text("RECORD").splitlines())
         assert [row[0] for row in (*rows, own)] == names
@@ -45,7 +48,7 @@ def test_the_wheel_holds_this_onchip_with_its_requirements(tmp_path, monkeypatch
 
 
 def test_the_agent_is_python_38():
-    for path in (kit.PACKAGE / "cloud" / "vm").glob("*.py"):
+    for path in (workers.PACKAGE / "cloud" / "vm").glob("*.py"):
         assert ast.parse(path.read_text(encoding="utf-8"), feature_version=(3, 8)).body
 
 
@@ -53,29 +56,29 @@ NAMES = st.text("ab é'$;", min_size=1, max_size=60).map(lambda text: f"x{text}x
 
 
 @given(st.dictionaries(NAMES, st.binary(max_size=600), max_size=4), st.integers(0, 10_000))
-def test_a_parcel_arrives_whole_or_not_at_all(files, position):
+def test_an_archive_arrives_whole_or_not_at_all(files, position):
     with tempfile.TemporaryDirectory() as scratch:
         folder, sent = Path(scratch), Path(scratch, "sent.tar")
         for name, content in files.items():
             (folder / name).write_bytes(content)
-        checksum = parcel.pack([(f"in/{name}", folder / name) for name in files], sent)
-        names = parcel.unpack(sent, checksum, folder / "good")
+        checksum = archive.pack([(f"in/{name}", folder / name) for name in files], sent)
+        names = archive.unpack(sent, checksum, folder / "good")
         assert {name[3:]: (folder / "good" / name).read_bytes() for name in names} == files
 
         damaged = bytearray(sent.read_bytes())
         damaged[position] ^= 1
         sent.write_bytes(damaged)
-        with pytest.raises(parcel.Damaged):
-            parcel.unpack(sent, checksum, folder / "bad")
+        with pytest.raises(archive.Damaged):
+            archive.unpack(sent, checksum, folder / "bad")
         assert not (folder / "bad").exists()
 
 
 @pytest.mark.parametrize("name", ["../beside", "{}/beside"])
-def test_a_parcel_writes_only_inside_its_folder(tmp_path, name):
+def test_an_archive_writes_only_inside_its_folder(tmp_path, name):
     files = [(name.format(tmp_path), written(tmp_path / "file", "x"))]
-    checksum = parcel.pack(files, tmp_path / "sent.tar")
-    with pytest.raises(parcel.Damaged):
-        parcel.unpack(tmp_path / "sent.tar", checksum, tmp_path / "into")
+    checksum = archive.pack(files, tmp_path / "sent.tar")
+    with pytest.raises(archive.Damaged):
+        archive.unpack(tmp_path / "sent.tar", checksum, tmp_path / "into")
     assert not (tmp_path / "beside").exists()
 
 
@@ -89,7 +92,7 @@ def photos(tmp_path, monkeypatch):
 
 
 def sent(**options):
-    files = order.inputs(order.order(options)).files
+    files = RemoteJob.from_options(options).inputs().files
     return sorted(Path(os.path.relpath(path)) for path in files.values())
 
 
@@ -115,13 +118,13 @@ def test_the_files_of_a_keras_model_are_sent(photos):
     files = [written(Path(name), "x") for name in ("config.json", "names.txt", "weights.h5")]
     options = dict(zip(("model_config", "model_classes", "model"), files, strict=True))
     assert sent(data="mnist", **options) == files
-    assert order.order({"data": "mnist", **options}).extras == ("tpu", "keras")
+    assert "keras" in RemoteJob.from_options({"data": "mnist", **options}).inputs().extras
     assert sent(data="mnist", model_config="fashion-cnn", model_classes="cat,dog") == []
 
 
 def test_too_much_data_is_pointed_to_a_bucket(photos, monkeypatch):
-    monkeypatch.setattr(order, "MAX_BYTES", 10)
+    monkeypatch.setattr(job, "MAX_BYTES", 10)
     with pytest.raises(onchip.InputError, match="gs://"):
         sent(data="set")
-    remote = order.order({"data": "gs://bucket/set"})
-    assert (remote.extras, remote.paths) == (("tpu", "gs"), {})
+    remote = RemoteJob.from_options({"data": "gs://bucket/set"})
+    assert (remote.inputs().extras, remote.paths) == (("tpu", "gs"), {})

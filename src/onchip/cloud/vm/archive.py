@@ -1,4 +1,4 @@
-"""Files on their way to or from the VM: a tar file, whose checksum travels apart from it."""
+"""Files sent to or from the VM: a tar archive, whose checksum is sent separately."""
 
 from __future__ import annotations
 
@@ -12,40 +12,40 @@ from pathlib import Path, PurePosixPath
 CHECKPOINTS = "checkpoints"
 RECORD = "run.json"
 LEDGER = "tpu.json"
-LET_GO = "let-go.json"
-"""Travels with a run: when the VM asked to be stopped or deleted."""
+SHUTDOWN_TIME = "let-go.json"
+"""A file among the run's: the time at which the VM stopped or deleted itself."""
 
 
 class Damaged(Exception):
-    """The parcel is not the one that was sent."""
+    """The archive is not the one that was sent."""
 
 
-def pack(files: Iterable[tuple[str, Path]], parcel: Path) -> str:
+def pack(files: Iterable[tuple[str, Path]], archive: Path) -> str:
     """Write each path under its name, and return the checksum. Links become plain files."""
-    with tarfile.open(parcel, "w") as archive:
+    with tarfile.open(archive, "w") as tar:
         for name, path in files:
             try:
                 with path.open("rb") as file:
                     member = tarfile.TarInfo(name)
                     member.size = os.fstat(file.fileno()).st_size
-                    archive.addfile(member, file)
+                    tar.addfile(member, file)
             except FileNotFoundError:
                 continue  # A run removes its old checkpoints as it goes.
-    return checksum(parcel)
+    return checksum(archive)
 
 
-def unpack(parcel: Path, expected: str, into: Path) -> list[str]:
-    """Returns the names, in the order in which they were packed."""
-    if not parcel.is_file() or checksum(parcel) != expected:
-        raise Damaged(f"{parcel.name} changed on its way: its checksum is wrong")
+def unpack(archive: Path, expected: str, into: Path) -> list[str]:
+    """Verify the `expected` checksum and extract. Returns the names in their packed order."""
+    if not archive.is_file() or checksum(archive) != expected:
+        raise Damaged(f"{archive.name} was damaged in transfer: its checksum is wrong")
     names = []
-    with tarfile.open(parcel, "r:") as archive:
-        for member in archive:
+    with tarfile.open(archive, "r:") as tar:
+        for member in tar:
             path = into / member.name
-            content = archive.extractfile(member) if member.isfile() else None
+            content = tar.extractfile(member) if member.isfile() else None
             if content is None or into not in path.parents or ".." in Path(member.name).parts:
                 raise Damaged(
-                    f"{parcel.name} holds {member.name!r}, which is not a file of its own"
+                    f"{archive.name} holds {member.name!r}, which is not a plain file inside it"
                 )
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
@@ -65,7 +65,7 @@ def checksum(path: Path) -> str:
 def run_files(run: Path, after_step: int = 0) -> list[tuple[str, Path]]:
     """A run's files, without the checkpoints up to `after_step`.
 
-    The record comes first, so that whatever it tells of is there by the time it is packed.
+    The record comes first, so that every file it refers to exists when that is packed.
     """
     named = ((path.relative_to(run).as_posix(), path) for path in run.rglob("*"))
     files = [

@@ -5,7 +5,9 @@ from typer.testing import CliRunner
 
 import onchip
 from onchip.cli import app
-from onchip.cloud.node import Node
+from onchip.cloud.gcloud import Node
+
+pytestmark = pytest.mark.slow
 
 
 def command(words):
@@ -13,23 +15,23 @@ def command(words):
 
 
 def test_list_covers_all_zones_and_points_out_leftovers(cloud):
-    cloud.add("asleep", "v3-8", "STOPPED", zone="europe-west4-a")
+    cloud.add("idle", "v3-8", "STOPPED", zone="europe-west4-a")
     cloud.add("onchip-1", "v5litepod-16", spot=True, job="1")
     lines = command("list").stdout.splitlines()
-    assert lines[1].split() == ["asleep", "europe-west4-a", "v3-8", "STOPPED", "no"]
+    assert lines[1].split() == ["idle", "europe-west4-a", "v3-8", "STOPPED", "no"]
     assert lines[2].split() == [
         "onchip-1",
         "us-west4-a",
         "v5litepod-16",
         "spot",
         "READY",
-        "$3.92/h",
+        "$7.68/h",
     ]
     assert "onchip-1 was created by `onchip tpu run`, and still bills." in lines
 
     assert "no TPU VMs in zone us-east5-b" in command("list --zone us-east5-b").stdout
     assert command(lines[-1].removeprefix("  onchip tpu")).exit_code == 0
-    assert [t["name"] for t in json.loads(command("list --json").stdout)["tpus"]] == ["asleep"]
+    assert [t["name"] for t in json.loads(command("list --json").stdout)["tpus"]] == ["idle"]
 
 
 def test_start_and_stop_find_the_only_tpu_and_wait_for_its_state(cloud):
@@ -73,5 +75,5 @@ def test_missing_settings_and_a_missing_gcloud_are_named(cloud, monkeypatch):
 
 
 def test_a_state_from_a_later_service_counts_as_billing():
-    node = Node.parse("lab", {"name": "projects/1/locations/z/nodes/n", "state": "PONDERING"})
+    node = Node.parse("lab", {"name": "projects/1/locations/z/nodes/n", "state": "NEW_STATE"})
     assert (node.address.zone, node.billing, node.spot, node.job) == ("z", True, False, None)
