@@ -1,10 +1,11 @@
-"""What a network is told about the chip it will run on, and about the pass it is in."""
+"""The device and precision that a network is built for, and the state of one forward pass."""
 
 import dataclasses
 
 import jax
 
 from onchip.hardware.target import Target
+from onchip.ops.fused import cpus
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Compute:
     @classmethod
     def on(cls, target: Target) -> "Compute":
         return cls(target.platform, target.precision, alone=len(target.devices) == 1)
+
+    @property
+    def fused_cpu(self) -> cpus.Cpu | None:
+        """The processor to generate fused kernels for, or None where they cannot be used."""
+        suits = (self.platform, self.dtype) == ("cpu", "float32") and self.alone and not self.plain
+        return cpus.best() if suits else None
 
 
 @dataclasses.dataclass

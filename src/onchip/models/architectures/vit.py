@@ -14,6 +14,7 @@ from onchip.core.validation import from_dict, require
 from onchip.models.initializers import constant, ones, truncated_normal, zeros
 from onchip.models.layers import Backbone, Conv, Dense, weight
 from onchip.ops.context import Compute, ForwardContext
+from onchip.ops.fused import transformer
 from onchip.runs.model import ModelCard
 
 LIMITS = {"width": 8192, "depth": 128, "heads": 128, "mlp_width": 65_536, "patch": 64, "grid": 256}
@@ -37,7 +38,7 @@ class Options:
     antialias: bool = False
     """Interpolate positions as timm does, not as transformers does."""
     layer_scale: float | None = None
-    """Give each residual branch a gain a channel, which starts at this value."""
+    """Scale each residual branch by a learned gain per channel, which starts at this value."""
     epsilon: float = 1e-6
     pool: Literal["token", "token+mean"] = "token"
     """The features: the class token, or it beside the mean of the patches."""
@@ -64,36 +65,47 @@ class LayerNorm(nnx.Module):
 
 
 class Branch(nnx.Module):
-    """The weights of a residual branch, attention or MLP: a norm, then two dense layers."""
+    """A residual branch: a norm and two dense layers, with attention or GELU between them."""
 
-    def __init__(self, options: Options, expanded: int, mixed: int) -> None:
+    def __init__(self, options: Options, expanded: int, hidden: int, heads: int | None) -> None:
+        self.heads = heads
         self.norm = LayerNorm(options)
         self.expand = Dense(options.width, expanded, kernel=small)
-        self.project = Dense(mixed, options.width, kernel=small)
+        self.project = Dense(hidden, options.width, kernel=small)
         start = options.layer_scale
         self.gain = None if start is None else weight((options.width,), constant(start))
 
-    def start(self, x: jax.Array, run: ForwardContext) -> jax.Array:
-        return self.expand(self.norm(x), run)
+    def __call__(self, x: jax.Array, ctx: ForwardContext, queries: int | None = None) -> jax.Array:
+        """The new values of the first `queries` tokens, or of all."""
+        batch, tokens, _ = x.shape
+        queries = queries or tokens
+        if cpu := ctx.compute.fused_cpu:
+            config = transformer.BranchConfig(cpu, self.norm.epsilon, self.heads, queries)
+            return transformer.branch(x, self._weights(), config)
+        hidden = self.expand(self.norm(x), ctx)
+        if self.heads is None:
+            hidden = gelu(hidden)
+        else:
+            qkv = hidden.reshape(batch, tokens, 3, self.heads, -1)
+            hidden = attend(qkv[:, :queries, 0], qkv[:, :, 1], qkv[:, :, 2], ctx.compute)
+        y = self.project(hidden.reshape(batch, queries, -1), ctx)
+        return x[:, :queries] + (y if self.gain is None else y * self.gain[...].astype(y.dtype))
 
-    def finish(self, mixed: jax.Array, run: ForwardContext) -> jax.Array:
-        y = self.project(mixed, run)
-        return y if self.gain is None else y * self.gain[...].astype(y.dtype)
+    def _weights(self) -> transformer.BranchWeights:
+        norm, expand, project = self.norm, self.expand, self.project
+        named = norm.scale, norm.bias, expand.kernel, expand.bias, project.kernel, project.bias
+        gain = jnp.ones_like(project.bias[...]) if self.gain is None else self.gain[...]
+        return transformer.BranchWeights._make([*(own[...] for own in named), gain])
 
 
 class Block(nnx.Module):
     def __init__(self, options: Options) -> None:
-        self.heads = options.heads
-        self.attention = Branch(options, 3 * options.width, options.width)
-        self.mlp = Branch(options, options.mlp_width, options.mlp_width)
+        self.attention = Branch(options, 3 * options.width, options.width, options.heads)
+        self.mlp = Branch(options, options.mlp_width, options.mlp_width, None)
 
-    def __call__(self, x: jax.Array, run: ForwardContext, wanted: slice = slice(None)) -> jax.Array:
-        """The new values of the `wanted` tokens, each of which attends to all."""
-        batch, tokens, _ = x.shape
-        qkv = self.attention.start(x, run).reshape(batch, tokens, 3, self.heads, -1)
-        mixed = attend(qkv[:, wanted, 0], qkv[:, :, 1], qkv[:, :, 2], run.compute)
-        x = x[:, wanted] + self.attention.finish(mixed.reshape(*mixed.shape[:2], -1), run)
-        return x + self.mlp.finish(gelu(self.mlp.start(x, run)), run)
+    def __call__(self, x: jax.Array, ctx: ForwardContext, queries: int | None = None) -> jax.Array:
+        """The new values of the first `queries` tokens, each of which attends to all."""
+        return self.mlp(self.attention(x, ctx, queries), ctx)
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, compute: Compute) -> jax.Array:
@@ -101,15 +113,15 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, compute: Compute)
     if _suits_cudnn(query, compute):
         return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
     scores = jnp.einsum("bqhc,bkhc->bhqk", query, key, preferred_element_type=jnp.float32)
-    shares = jax.nn.softmax(scores / math.sqrt(query.shape[-1]))
-    return jnp.einsum("bhqk,bkhc->bqhc", shares.astype(value.dtype), value)
+    weights = jax.nn.softmax(scores / math.sqrt(query.shape[-1]))
+    return jnp.einsum("bhqk,bkhc->bqhc", weights.astype(value.dtype), value)
 
 
 def _suits_cudnn(query: jax.Array, compute: Compute) -> bool:
     """cuDNN's fused attention needs Ampere or later, as bfloat16 does."""
     _, tokens, _, channels = query.shape
-    chip = (compute.platform, compute.dtype) == ("gpu", "bfloat16") and not compute.plain
-    return chip and tokens >= FUSED_ATTENTION_TOKENS and channels % 8 == 0 and channels <= 128
+    ampere = (compute.platform, compute.dtype) == ("gpu", "bfloat16") and not compute.plain
+    return ampere and tokens >= FUSED_ATTENTION_TOKENS and channels % 8 == 0 and channels <= 128
 
 
 def gelu(x: jax.Array) -> jax.Array:
@@ -153,7 +165,7 @@ class ViT(Backbone):
         self.norm = LayerNorm(options)
         super().__init__(card, options.width * (1 if options.pool == "token" else 2))
 
-    def __call__(self, x: jax.Array, run: ForwardContext) -> jax.Array:
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         patches = self._embed(x)
         batch, width = len(patches), self.options.width
         token = (self.token[...] + self.positions[0]).astype(x.dtype)
@@ -162,16 +174,17 @@ class ViT(Backbone):
         )
         *blocks, last = self.blocks
         for block in blocks:
-            x = block(x, run)
-        # Apart, so that the compiler drops the patches' share of the last block when it is unused.
-        features = self.norm(last(x, run, slice(1)))[:, 0]
-        grid = self.norm(last(x, run, slice(1, None))).reshape(patches.shape)
-        if self.options.pool == "token+mean":
-            beside = jnp.broadcast_to(features[:, None, None], grid.shape)
-            features = jnp.concatenate([features, grid.mean((1, 2))], -1)
-            grid = jnp.concatenate([beside, grid], -1)
-        run.extras["feature_map"] = grid
-        return self.classify(features, run)
+            x = block(x, ctx)
+        tokens = self.norm(last(x, ctx))
+        grid = tokens[:, 1:].reshape(patches.shape)
+        if self.options.pool == "token":
+            # Computed separately, so that the compiler drops `tokens` unless the map is used.
+            features = self.norm(last(x, ctx, queries=1))[:, 0]
+        else:
+            features = jnp.concatenate([tokens[:, 0], grid.mean((1, 2))], -1)
+            grid = jnp.concatenate([jnp.broadcast_to(tokens[:, :1, None], grid.shape), grid], -1)
+        ctx.extras["feature_map"] = grid
+        return self.classify(features, ctx)
 
     def _embed(self, x: jax.Array) -> jax.Array:
         """Patches do not overlap, so their convolution is one matrix product."""

@@ -97,10 +97,49 @@ class Vector(Value):
     def __mul__(self, other: Vector) -> Vector:
         return _derived(Vector, self, self.type, f"fmul {self}, {other.name}")
 
+    def __truediv__(self, other: Vector) -> Vector:
+        return _derived(Vector, self, self.type, f"fdiv {self}, {other.name}")
+
+    def __neg__(self) -> Vector:
+        return _derived(Vector, self, self.type, f"fneg {self}")
+
+    def __abs__(self) -> Vector:
+        return self._intrinsic("fabs", self)
+
+    def sqrt(self) -> Vector:
+        return self._intrinsic("sqrt", self)
+
     def plus_product(self, left: Vector, right: Vector) -> Vector:
-        function = f"{self.type} @llvm.fma.v{self.width}f32"
-        self.code.declarations.add(f"declare {function}({', '.join([self.type] * 3)})")
-        return _derived(Vector, self, self.type, f"call {function}({left}, {right}, {self})")
+        return self._intrinsic("fma", left, right, self)
+
+    def _intrinsic(self, name: str, *arguments: Vector) -> Vector:
+        function = f"{self.type} @llvm.{name}.v{self.width}f32"
+        self.code.declarations.add(f"declare {function}({', '.join(a.type for a in arguments)})")
+        return _derived(
+            Vector, self, self.type, f"call {function}({', '.join(map(str, arguments))})"
+        )
+
+    def at_least(self, other: Vector) -> Vector:
+        """The maximum. A NaN in `self` is kept."""
+        return other.compare("fcmp ogt", self).choose(other, self)
+
+    def shift_bits_left(self, count: int) -> Vector:
+        """Treats each float's bits as an integer."""
+        integers = f"<{self.width} x i32>"
+        bits = _derived(Vector, self, integers, f"bitcast {self} to {integers}")
+        counts = ", ".join([f"i32 {count}"] * self.width)
+        shifted = _derived(Vector, self, integers, f"shl {bits}, <{counts}>")
+        return _derived(Vector, self, self.type, f"bitcast {shifted} to {self.type}")
+
+    def full(self, value: float) -> Vector:
+        """A constant of the same width."""
+        return self.code.floats(value, self.width)
+
+    def resized(self, width: int) -> Vector:
+        """The first lanes, or all of them followed by zeros."""
+        if width == self.width:
+            return self
+        return self.shuffle(self.full(0), [min(lane, self.width) for lane in range(width)])
 
     def compare(self, test: str, other: Vector) -> Flag:
         """`test` is as LLVM writes it, such as `fcmp ogt`."""
@@ -140,6 +179,11 @@ class Pointer(Value):
 
     def store(self, value: Value) -> None:
         self.code.write(f"store {value}, {self.to(value.type)}, align 1")
+
+    def prefetch(self) -> None:
+        """Start loading this line into the L2 cache. The address need not be valid."""
+        self.code.declarations.add("declare void @llvm.prefetch.p0i8(i8*, i32, i32, i32)")
+        self.code.write(f"call void @llvm.prefetch.p0i8({self.to('i8')}, i32 0, i32 2, i32 1)")
 
     def broadcast(self, width: int) -> Vector:
         one = self.load(1)
@@ -221,9 +265,12 @@ class Code:
         stop: Index,
         values: list[Vector],
         body: Callable[[Int, list[Vector]], list[Vector]],
+        step: int = 1,
     ) -> list[Vector]:
         """Like `range`, with `values` carried in registers."""
-        with self._loop(start, stop, 1, values) as (index, carried):
+        if isinstance(start, int) and isinstance(stop, int) and stop <= start:
+            return values
+        with self._loop(start, stop, step, values) as (index, carried):
             carried[:] = body(index, list(carried))
         return carried
 

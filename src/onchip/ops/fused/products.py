@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onchip.ops.fused.cpus import Cpu
-from onchip.ops.fused.ir import Flag, Index, Int, Pointer, Vector
+from onchip.ops.fused.ir import Flag, Index, Pointer, Vector
 
 Grid = list[list[Vector]]
 MOST_ROWS = 12
@@ -23,6 +23,9 @@ class Matrix(NamedTuple):
 
     def at(self, row: Index, column: Index) -> Pointer:
         return self.start + row * self.row_step + column * self.column_step
+
+    def block(self, row: Index, column: Index, rows: int, columns: int) -> "Matrix":
+        return self._replace(start=self.at(row, column), rows=rows, columns=columns)
 
     @property
     def transposed(self) -> "Matrix":
@@ -45,14 +48,14 @@ def multiply(
             before = [(source + at).load(width) for source in sources for at, width in parts]
             strip = left._replace(start=left.at(row, 0), rows=count)
             panel = right._replace(start=right.at(0, column))
-            step = functools.partial(_add_term, strip, panel, parts)
+            step = functools.partial(add_term, strip, panel, parts)
             after = code.fold(skip, left.columns, before, step)
             for (own, (at, _)), value in zip(itertools.product(rows, parts), after, strict=True):
                 (own + at).store(value)
 
 
-def _add_term(
-    left: Matrix, right: Matrix, parts: list[tuple[int, int]], term: Int, sums: list[Vector]
+def add_term(
+    left: Matrix, right: Matrix, parts: list[tuple[int, int]], term: Index, sums: list[Vector]
 ) -> list[Vector]:
     across, down = right.at(term, 0), left.at(0, term)
     vectors = [(across + at).load(width) for at, width in parts]

@@ -1,0 +1,168 @@
+"""Self-attention and its gradient. A task is one head of one image, and its scores stay in cache.
+
+Scores have a row for each key and a lane for each query, so the softmax needs no sum across lanes.
+The gradient computes them again, which is cheaper than storing them.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from onchip.ops.fused.cpus import Cpu
+from onchip.ops.fused.functions import LOG2_E, exp2
+from onchip.ops.fused.ir import Code, Index, Int, Pointer, Vector
+from onchip.ops.fused.matmul import allocate, copy, floats_needed, multiply, panel_width
+from onchip.ops.fused.products import Matrix
+from onchip.ops.fused.runtime import Kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    batch: int
+    tokens: int
+    queries: int
+    """Only the first so many tokens get a result."""
+    heads: int
+    channels: int
+    """Of one head."""
+
+    @property
+    def qkv(self) -> jax.ShapeDtypeStruct:
+        shape = self.batch * self.tokens, 3 * self.heads * self.channels
+        return jax.ShapeDtypeStruct(shape, np.float32)
+
+    @property
+    def result(self) -> jax.ShapeDtypeStruct:
+        shape = self.batch * self.queries, self.heads * self.channels
+        return jax.ShapeDtypeStruct(shape, np.float32)
+
+    def head(self, start: Pointer, task: Int, rows: int, parts: int) -> list[Matrix]:
+        """A task's matrices in an array of (image, row, part, head, channel)."""
+        (image, head), width = divmod(task, self.heads), self.heads * self.channels
+        first = start + (image * (rows * parts * width) + head * self.channels)
+        return [Matrix(first + n * width, rows, self.channels, parts * width) for n in range(parts)]
+
+
+@functools.cache
+def forward(shape: Attention, cpu: Cpu) -> Kernel:
+    """Takes the queries, keys and values side by side."""
+    tokens, channels, panel = shape.tokens, shape.channels, panel_width(cpu)
+    scratch = [(tokens, channels)] * 2 + [(channels, panel), (tokens, panel), (panel, channels)]
+
+    def work(code: Code, task: Int, buffers: list[Pointer], memory: Pointer) -> None:
+        queries, keys, values = shape.head(buffers[0], task, tokens, 3)
+        (result,) = shape.head(buffers[1], task, shape.queries, 1)
+        key_copy, value_copy, transposed, scores, sums = allocate(memory, scratch)
+        keys, values = copy(cpu, keys, key_copy), copy(cpu, values, value_copy)
+        for first, count in code.chunks(shape.queries, panel):
+            block = copy(cpu, queries.block(first, 0, count, channels).transposed, transposed)
+            weights = _softmax(cpu, multiply(cpu, keys, block, scores), channels)
+            _store(cpu, multiply(cpu, weights.transposed, values, sums), result, first)
+
+    return Kernel(
+        title="attention",
+        cpu=cpu,
+        arguments=[shape.qkv],
+        results=[shape.result],
+        work=work,
+        pieces=shape.batch * shape.heads,
+        memory=floats_needed(scratch),
+    )
+
+
+@functools.cache
+def gradient(shape: Attention, cpu: Cpu) -> Kernel:
+    """Takes the argument of `forward` and the gradient of its result."""
+    tokens, channels, panel = shape.tokens, shape.channels, panel_width(cpu)
+    scratch = [(tokens, channels)] * 4 + [(tokens, panel)] * 2
+    scratch += [(channels, panel), (panel, channels)]
+
+    def work(code: Code, task: Int, buffers: list[Pointer], memory: Pointer) -> None:
+        queries, keys, values = shape.head(buffers[0], task, tokens, 3)
+        (d_result,) = shape.head(buffers[1], task, shape.queries, 1)
+        d_queries, d_keys, d_values = shape.head(buffers[2], task, tokens, 3)
+        key_copy, value_copy, key_sums, value_sums, *rest = allocate(memory, scratch)
+        scores, d_scores, transposed, rows = rest
+        keys, values = copy(cpu, keys, key_copy), copy(cpu, values, value_copy)
+        for first, count in code.chunks(shape.queries, panel):
+            block, d_block = (own.block(first, 0, count, channels) for own in (queries, d_result))
+            weights = multiply(cpu, keys, copy(cpu, block.transposed, transposed), scores)
+            d_weights = multiply(cpu, values, copy(cpu, d_block.transposed, transposed), d_scores)
+            _softmax_gradient(cpu, _softmax(cpu, weights, channels), d_weights, channels)
+            fresh = code.integer(first).below(1)
+            multiply(cpu, weights, copy(cpu, d_block, rows), value_sums, fresh)
+            multiply(cpu, d_weights, copy(cpu, block, rows), key_sums, fresh)
+            _store(cpu, multiply(cpu, d_weights.transposed, keys, rows), d_queries, first)
+        _store(cpu, key_sums, d_keys, 0)
+        _store(cpu, value_sums, d_values, 0)
+        for row in code.range(shape.queries, tokens) if shape.queries < tokens else ():
+            for at, width in code.chunks(channels, cpu.lanes):
+                d_queries.at(row, at).store(code.floats(0, width))
+
+    return Kernel(
+        title="attention_gradient",
+        cpu=cpu,
+        arguments=[shape.qkv, shape.result],
+        results=[shape.qkv],
+        work=work,
+        pieces=shape.batch * shape.heads,
+        memory=floats_needed(scratch),
+    )
+
+
+def _softmax(cpu: Cpu, scores: Matrix, channels: int) -> Matrix:
+    """Of each column of scores / sqrt(channels), in place."""
+    lanes, code = cpu.lanes, scores.start.code
+
+    def larger(row: Int, at: int, best: Vector) -> Vector:
+        return best.at_least(scores.at(row, at).load(lanes))
+
+    def exponentiate(row: Int, at: int, total: Vector) -> Vector:
+        place, scale = scores.at(row, at), total.full(LOG2_E / math.sqrt(channels))
+        place.store(value := exp2((place.load(lanes) - maxima[at]) * scale))
+        return total + value
+
+    maxima = _fold_columns(cpu, scores, -math.inf, larger)
+    totals = _fold_columns(cpu, scores, 0, exponentiate)
+    inverses = {at: total.full(1) / total for at, total in totals.items()}
+    for row in code.range(0, scores.rows):
+        for at, inverse in inverses.items():
+            scores.at(row, at).store(scores.at(row, at).load(lanes) * inverse)
+    return scores
+
+
+def _softmax_gradient(cpu: Cpu, weights: Matrix, gradient: Matrix, channels: int) -> None:
+    """Replace the gradient of the weights by that of the scores."""
+
+    def load(row: Int, at: int) -> list[Vector]:
+        return [own.at(row, at).load(cpu.lanes) for own in (weights, gradient)]
+
+    means = _fold_columns(cpu, weights, 0, lambda row, at, own: own.plus_product(*load(row, at)))
+    for row in weights.start.code.range(0, weights.rows):
+        for at, mean in means.items():
+            weight, d_weight = load(row, at)
+            gradient.at(row, at).store((d_weight - mean) * weight * mean.full(channels**-0.5))
+
+
+def _fold_columns(
+    cpu: Cpu, matrix: Matrix, initial: float, step: Callable[[Int, int, Vector], Vector]
+) -> dict[int, Vector]:
+    """Run `step(row, column, value)` down each vector of columns. Results are by first column."""
+    code, columns = matrix.start.code, range(0, matrix.columns, cpu.lanes)
+
+    def body(row: Int, values: list[Vector]) -> list[Vector]:
+        return [step(row, at, value) for at, value in zip(columns, values, strict=True)]
+
+    first = [code.floats(initial, cpu.lanes)] * len(columns)
+    return dict(zip(columns, code.fold(0, matrix.rows, first, body), strict=True))
+
+
+def _store(cpu: Cpu, source: Matrix, target: Matrix, first_row: Index) -> None:
+    for row in source.start.code.range(0, source.rows):
+        for at in range(0, source.columns, cpu.lanes):
+            width = min(cpu.lanes, source.columns - at)
+            target.at(row + first_row, at).store(source.at(row, at).load(width))

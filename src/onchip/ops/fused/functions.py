@@ -1,0 +1,80 @@
+"""The exponential, GELU and LayerNorm on vector registers, to float32's precision."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from onchip.ops.fused.cpus import Cpu
+from onchip.ops.fused.ir import Index, Int, Pointer, Vector
+
+LOG2_E = math.log2(math.e)
+
+# Minimax fits, lowest power first.
+EXP2 = 1.0, 0.693146978, 0.24022242, 0.0555073376, 0.00967152065, 0.001326475
+"""2**x from -0.5 to 0.5, within 1e-7."""
+LOG2_TAIL = (
+    *(-1.0, -1.15110604, -0.459198279, -0.0525336204, 0.00712687476),
+    *(-0.000191710302, -0.000161291252, 3.3737312e-05, -2.33490981e-06),
+)
+"""log2 P(Z > x) for a normal Z and x >= 0. It is fitted up to 7, and keeps falling after that."""
+ROUNDER = 1.5 * 2**23 + 127
+"""Adding this rounds a float to an integer, and leaves its biased exponent in the low bits."""
+SMALLEST_POWER = -64
+"""Far below any rounding error, and far enough above the denormals, which are slow."""
+
+
+def exp2(x: Vector) -> Vector:
+    """2**x, for x up to 127."""
+    x = x.at_least(x.full(SMALLEST_POWER))
+    rounded = x + x.full(ROUNDER)
+    return _polynomial(EXP2, x - (rounded - x.full(ROUNDER))) * rounded.shift_bits_left(23)
+
+
+def gelu(x: Vector) -> tuple[Vector, Vector]:
+    """The exact (erf) form, and its derivative. LLVM drops whichever is not used."""
+    tail = exp2(_polynomial(LOG2_TAIL, abs(x)))
+    value = x.at_least(x.full(0)).plus_product(-abs(x), tail)
+    below = x.compare("fcmp olt", x.full(0)).choose(tail, x.full(1) - tail)
+    density = exp2(_polynomial((-math.log2(2 * math.pi) / 2, -LOG2_E / 2), x * x))
+    return value, below.plus_product(x, density)
+
+
+def _polynomial(coefficients: Sequence[float], x: Vector) -> Vector:
+    total = x.full(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = x.full(coefficient).plus_product(total, x)
+    return total
+
+
+def standardise(
+    cpu: Cpu, row: Pointer, length: int, epsilon: float
+) -> tuple[Callable[[Index, int], Vector], Vector]:
+    """A reader of (row - mean) / deviation by position and width, and 1 / deviation."""
+    mean = row_mean(cpu, row, length, lambda at, width: (row + at).load(width))
+
+    def centred(at: Index, width: int) -> Vector:
+        return (row + at).load(width) - mean.resized(width)
+
+    def squared(at: Index, width: int) -> Vector:
+        value = centred(at, width)
+        return value * value
+
+    inverse = mean.full(1) / (row_mean(cpu, row, length, squared) + mean.full(epsilon)).sqrt()
+    return lambda at, width: centred(at, width) * inverse.resized(width), inverse
+
+
+def row_mean(cpu: Cpu, row: Pointer, length: int, read: Callable[[Index, int], Vector]) -> Vector:
+    """The mean of `length` values of `read(position, width)`, in every lane."""
+    lanes, zero = cpu.lanes, row.code.floats(0, cpu.lanes)
+    whole = length - length % (4 * lanes)
+
+    def add(at: Int, sums: list[Vector]) -> list[Vector]:
+        return [own + read(at + number * lanes, lanes) for number, own in enumerate(sums)]
+
+    # Four sums, so that an addition does not wait for the one before it.
+    a, b, c, d = row.code.fold(0, whole, [zero] * 4, add, 4 * lanes)
+    total = (a + b) + (c + d)
+    for at in range(whole, length, lanes):
+        total += read(at, min(lanes, length - at)).resized(lanes)
+    for bit in range(lanes.bit_length() - 1):
+        total += total.shuffle(total, [lane ^ 1 << bit for lane in range(lanes)])
+    return total * zero.full(1 / length)

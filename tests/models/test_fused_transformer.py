@@ -1,0 +1,128 @@
+"""The fused matrix product, attention and ViT against plain JAX, for each instruction set."""
+
+import dataclasses
+import math
+import os
+
+import jax
+import numpy as np
+import pytest
+from agreeing import QUICK_CODE, assert_agree, normal
+
+from onchip.core.images import ImageClass, Preprocess
+from onchip.models.registry import build
+from onchip.ops.context import Compute
+from onchip.ops.fused import attention, cpus
+from onchip.ops.fused.matmul import dense, matmul
+from onchip.runs.model import ModelCard
+
+pytestmark = [
+    pytest.mark.skipif(not cpus.usable(), reason="needs Linux on x86-64 with AVX2"),
+    pytest.mark.slow,
+]
+SEEDS = range(int(os.environ.get("ONCHIP_TEST_SHAPES", 4)))
+
+
+@pytest.fixture(params=cpus.usable(), ids=lambda cpu: f"{cpu.lanes} lanes")
+def cpu(request, monkeypatch):
+    cpu = dataclasses.replace(request.param, cores=3)
+    monkeypatch.setattr(cpus, "best", lambda: cpu)
+    return cpu
+
+
+def exact_gelu(x):
+    x = np.float64(x)
+    below = np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2
+    return x * below, below + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_product_with_any_options(cpu, seed):
+    """The sizes leave partial vectors, strips and panels, and blocks that overlap."""
+    rng = np.random.default_rng([seed, cpu.lanes])
+    rows, depth = rng.choice([1, 5, 101, 450]), rng.choice([1, 3, 70, 401, 790])
+    columns = rng.choice([1, 10, 64, 150, 333])
+    left, right = normal(rows, depth), normal(depth, columns, seed=1) / math.sqrt(depth)
+    options = {"transpose_left": seed % 4 == 1, "transpose_right": seed % 4 in (1, 2)}
+    wanted = np.float64(left)
+    if seed % 2 == 0:
+        options["norm"] = scale, offset, epsilon = *normal(2, depth), 1e-3
+        centred = wanted - wanted.mean(1, keepdims=True)
+        wanted = centred / np.sqrt(wanted.var(1, keepdims=True) + epsilon) * scale + offset
+    wanted = wanted @ right
+    if rng.integers(2):
+        options["bias"] = normal(columns)
+        wanted += options["bias"]
+    if rng.integers(2):
+        options["gelu"], wanted = True, exact_gelu(wanted)[0]
+    if axes := rng.integers(3):
+        options["factor"] = normal(*(rows, columns)[-axes:], seed=2)
+        wanted *= options["factor"]
+    if rng.integers(2):
+        options["residual"] = normal(rows, columns, seed=3)
+        wanted += options["residual"]
+    left = left.T if options["transpose_left"] else left
+    (found,) = matmul(cpu, left, right.T if options["transpose_right"] else right, **options)
+    assert np.abs(found - wanted).max() <= 1e-5 * max(1, np.abs(wanted).max())
+
+
+def test_dense_has_both_gradients(cpu):
+    assert_agree(lambda x, k: dense(x, k, cpu), jax.numpy.matmul, normal(3, 7, 32), normal(32, 18))
+
+
+def test_a_product_has_the_same_bits_on_any_number_of_cores(cpu):
+    arrays = normal(120, 768), normal(768, 192)
+    results = [matmul(dataclasses.replace(cpu, cores=n), *arrays)[0] for n in (1, 5, 64)]
+    assert len({np.asarray(result).tobytes() for result in results}) == 1
+
+
+def test_gelu_and_its_derivative_are_exact_to_float32(cpu):
+    x = np.r_[np.linspace(-9, 9, 4089), 0, 50, -50, 1e6, -1e6, 1e-20, np.nan].astype(np.float32)
+    found = matmul(cpu, np.ones((1, 1), np.float32), x[None], gelu=True, derivative=True)
+    for own, wanted in zip(found, exact_gelu(x), strict=True):
+        np.testing.assert_allclose(own[0], wanted, rtol=2e-7, atol=1.5e-7)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_attention_and_its_gradient(cpu, seed):
+    rng = np.random.default_rng([seed, cpu.lanes])
+    tokens, channels = int(rng.choice([2, 17, 101, 130])), int(rng.choice([1, 5, 64, 80]))
+    shape = attention.Attention(2, tokens, tokens if seed % 4 == 0 else 1, 3, channels)
+
+    def plain(qkv):
+        query, key, value = qkv.reshape(2, tokens, 3, 3, channels).transpose(2, 0, 1, 3, 4)
+        mixed = jax.nn.dot_product_attention(query[:, : shape.queries], key, value)
+        return mixed.reshape(shape.result.shape)
+
+    fused = jax.custom_vjp(lambda qkv: attention.forward(shape, cpu)(qkv)[0])
+    fused.defvjp(lambda x: (fused(x), x), lambda *a: tuple(attention.gradient(shape, cpu)(*a)))
+    # Some of these scores overflow an exponential unless their maximum is subtracted.
+    assert_agree(fused, plain, 6 * normal(*shape.qkv.shape), tolerance=1e-4)
+
+
+def test_a_vit_agrees_with_the_plain_one_in_outputs_and_every_gradient(cpu):
+    options = {"width": 24, "depth": 2, "heads": 2, "mlp_width": 32, "patch": 2, "grid": 3}
+    options |= {"layer_scale": 0.5} if cpu.lanes == 8 else {"pool": "token+mean"}
+    card = ModelCard(
+        architecture="vit",
+        options=options,
+        classes=(ImageClass.of("a"), ImageClass.of("b")),
+        preprocess=Preprocess(height=4, width=4, channels=3),
+    )
+    fused, plain = (build(card, own) for own in (Compute(alone=True), Compute(plain=True)))
+    params = {
+        name: normal(*like.shape, seed=seed) / 3
+        for seed, (name, like) in enumerate(plain.shapes[0].items())
+    }
+
+    def results(network):
+        def outputs(params):
+            logits, extras, _ = network.apply(params, {}, normal(2, 4, 4, 3), None, False)
+            return (logits * normal(2, 2)).sum(), (logits, extras)
+
+        lowered = jax.jit(jax.grad(outputs, has_aux=True)).lower(params)
+        assert ("onchip_attention" in lowered.as_text()) == (network is fused)
+        return jax.tree.leaves(lowered.compile(QUICK_CODE)(params))
+
+    for found, wanted in zip(results(fused), results(plain), strict=True):
+        assert np.abs(found - wanted).max() <= 2e-5 * np.abs(wanted).max()
