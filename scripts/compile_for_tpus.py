@@ -19,8 +19,8 @@ from onchip.planning.tpu_topology import tpu_topology
 from onchip.recipes import load
 from onchip.training.memory import BatchSizeFinder, gibibytes
 
-EVERY_RECIPE = "v5e-8"
-SMALL_RECIPES = ("v2-8", "v3-8", "v4-8", "v6e-4")
+SLICE_FOR_ALL_RECIPES = "v5e-8"
+SLICES_FOR_SMALL_RECIPES = ("v2-8", "v3-8", "v4-8", "v6e-4")
 
 
 def data_for(recipe: str):
@@ -53,10 +53,10 @@ def compile_case(recipe: str, chip: str, every_program: bool) -> tuple[bool, str
     limit = memory_bytes(target)
     need = estimate_run(BatchSizeFinder(setup, limit)).memory
     for schedule in setup.schedules if every_program else ():
-        phase_setup = blank_phase(setup, schedule)
-        phase_setup.evaluator.compile()
-        for length in sorted(phase_setup.dispatch_lengths())[:-1]:
-            phase_setup.lower(length).compile()
+        phase = blank_phase(setup, schedule)
+        phase.evaluator.compile()
+        for length in sorted(phase.dispatch_lengths())[:-1]:
+            phase.lower(length).compile()
     used = gibibytes(need.bytes) if need.bytes else "more"
     return need.within(limit), f"{used} of {gibibytes(limit)} a device"
 
@@ -64,7 +64,9 @@ def compile_case(recipe: str, chip: str, every_program: bool) -> tuple[bool, str
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", nargs="+", choices=load.names(), default=load.names())
-    parser.add_argument("--chip", nargs="+", help="slices such as v6e-1, in place of the usual")
+    parser.add_argument(
+        "--chip", nargs="+", help="slices such as v6e-1, in place of the default ones"
+    )
     parser.add_argument(
         "--every-program", action="store_true", help="also the evaluation and the single step"
     )
@@ -72,9 +74,9 @@ def main() -> int:
     if unknown := [chip for chip in options.chip or () if not tpu_slice(chip)]:
         parser.error(f"{unknown[0]} is not a TPU slice")
     failures = 0
-    for chip in options.chip or (EVERY_RECIPE, *SMALL_RECIPES):
+    for chip in options.chip or (SLICE_FOR_ALL_RECIPES, *SLICES_FOR_SMALL_RECIPES):
         for recipe in options.recipe:
-            if not (options.chip or chip == EVERY_RECIPE or is_small(recipe)):
+            if not (options.chip or chip == SLICE_FOR_ALL_RECIPES or is_small(recipe)):
                 continue
             began = time.perf_counter()
             try:

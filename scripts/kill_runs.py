@@ -2,7 +2,7 @@
 
     python scripts/kill_runs.py --kills 100
 
-Every run must end with the same model file and scores as one that was left alone. Exits 1 if not.
+Every run must end with the same model file and scores as an uninterrupted one. Exits 1 if not.
 """
 
 import argparse
@@ -54,86 +54,86 @@ average = 0.9
 optimizer = { name = "adam" }
 schedule = { rate = 0.001, shape = "cosine" }
 """
-MOMENTS = {"in start-up": 2, "in training": 4, "aimed at a write": 3, "SIGTERM or Ctrl-C": 1}
-PATIENCE_S = 180
+KILL_WEIGHTS = {"in start-up": 2, "in training": 4, "during a write": 3, "SIGTERM or Ctrl-C": 1}
+TIMEOUT_S = 180
 
 
-class Lost(Exception):
-    pass
+class CheckFailed(Exception):
+    """A run hung, failed, or differs from the uninterrupted one."""
 
 
 @dataclasses.dataclass
 class Trial:
-    place: Path
+    root: Path
     startup_s: float = 0.0
     training_s: float = 0.0
-    waits: list[float] = dataclasses.field(default_factory=list)
+    exit_times: list[float] = dataclasses.field(default_factory=list)
     """From each signal that can be caught to the exit."""
 
     def start(self, run: RunFolder) -> subprocess.Popen[bytes]:
-        given = [self.place / "data.npz", "--recipe", self.place / "recipe.toml", "--out", run.path]
+        given = [self.root / "data.npz", "--recipe", self.root / "recipe.toml", "--out", run.path]
         options = ["--resume", "--device", "cpu", "--checkpoint-every", "0.02"]
         with log_of(run).open("wb") as log:
             return subprocess.Popen(
                 [sys.executable, "-m", "onchip", "train", *map(str, given), *options],
                 stdout=log,
                 stderr=log,
-                env=os.environ | {"ONCHIP_CACHE": str(self.place / "cache")},
-                cwd=self.place,
+                env=os.environ | {"ONCHIP_CACHE": str(self.root / "cache")},
+                cwd=self.root,
             )
 
-    def leave_alone(self) -> None:
-        run, began = RunFolder(self.place / "alone"), time.monotonic()
-        expect(run, self.start(run).wait(PATIENCE_S) == 0, "it failed with no kill")
+    def run_uninterrupted(self) -> None:
+        run, began = RunFolder(self.root / "uninterrupted"), time.monotonic()
+        expect(run, self.start(run).wait(TIMEOUT_S) == 0, "it failed with no kill")
         timing = run.record()["timing"]
         self.training_s = timing["steps_s"] + timing["evaluation_s"] + timing["checkpoints_s"]
         self.startup_s = time.monotonic() - began - self.training_s - timing["compile_s"] / 2
 
     def runs(self, worker: int, moments: list[str], seed: int) -> collections.Counter[str]:
-        """Deal out `moments` over as many runs as they take, and see each run to its end."""
+        """Kill at each of `moments`, over as many runs as that takes, and finish each run."""
         counts: collections.Counter[str] = collections.Counter()
-        chance = random.Random(f"{seed} {worker}")
+        rng = random.Random(f"{seed} {worker}")
         while moments:
-            run, saved = RunFolder(self.place / f"{worker}-{counts['runs']}"), 0
+            run, saved = RunFolder(self.root / f"{worker}-{counts['runs']}"), 0
             while not (run.holds_run() and run.record()["status"] == "finished"):
                 with self.start(run) as process:
                     try:
-                        if moments and self.kill(process, run, moments[-1], chance):
+                        if moments and self.kill(process, run, moments[-1], rng):
                             counts[moments.pop()] += 1
-                            counts["left a half-written file"] += any(partials(run))
+                            counts["left a half-written file"] += any(partial_files(run))
                         else:
-                            expect(run, process.wait(PATIENCE_S) == 0, "a resume failed")
+                            expect(run, process.wait(TIMEOUT_S) == 0, "a resume failed")
                     finally:
                         process.kill()
                 saved = check_progress(run, saved)
-            check_same(run, RunFolder(self.place / "alone"))
+            check_same(run, RunFolder(self.root / "uninterrupted"))
             counts["runs"] += 1
         return counts
 
     def kill(
-        self, process: subprocess.Popen[bytes], run: RunFolder, moment: str, chance: random.Random
+        self, process: subprocess.Popen[bytes], run: RunFolder, moment: str, rng: random.Random
     ) -> bool:
         """False if the process ended first."""
         if moment == "in start-up":
-            time.sleep(chance.uniform(0, self.startup_s))
+            time.sleep(rng.uniform(0, self.startup_s))
         else:
             wait_for(process, lambda: b"Training " in log_of(run).read_bytes(), 0.02)
             before = newest_step(run)
             wait_for(process, lambda: newest_step(run) != before, 0.01)
-            time.sleep(chance.uniform(0, self.training_s / 6))
-        if moment == "aimed at a write":
-            wait_for(process, lambda: any(partials(run)), 0.0002)
+            time.sleep(rng.uniform(0, self.training_s / 6))
+        if moment == "during a write":
+            wait_for(process, lambda: any(partial_files(run)), 0.0002)
         if process.poll() is not None:
             return False
         if moment != "SIGTERM or Ctrl-C":
             process.kill()
             return process.wait() != 0
         sent = time.monotonic()
-        process.send_signal(chance.choice([signal.SIGTERM, signal.SIGINT]))
-        status = process.wait(PATIENCE_S)
+        process.send_signal(rng.choice([signal.SIGTERM, signal.SIGINT]))
+        status = process.wait(TIMEOUT_S)
         if run.record()["status"] == "finished":
             return False
-        self.waits.append(time.monotonic() - sent)
+        self.exit_times.append(time.monotonic() - sent)
         expect(run, status == 75, f"a signal gave exit status {status}")
         expect(run, newest_step(run) == run.record()["steps"], "a signal lost steps")
         return True
@@ -143,9 +143,9 @@ def log_of(run: RunFolder) -> Path:
     return run.path.with_suffix(".log")
 
 
-def partials(run: RunFolder) -> Iterator[Path]:
-    for place in (run.path / folder.CHECKPOINTS, run.path):
-        yield from place.glob(".*.partial")
+def partial_files(run: RunFolder) -> Iterator[Path]:
+    for root in (run.path / folder.CHECKPOINTS, run.path):
+        yield from root.glob(".*.partial")
 
 
 def newest_step(run: RunFolder) -> int:
@@ -153,16 +153,16 @@ def newest_step(run: RunFolder) -> int:
 
 
 def wait_for(process: subprocess.Popen[bytes], happened: Callable[[], bool], pause: float) -> None:
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while process.poll() is None and not happened():
         if time.monotonic() > deadline:
-            raise Lost(f"{process.args} hangs")
+            raise CheckFailed(f"{process.args} hangs")
         time.sleep(pause)
 
 
-def expect(run: RunFolder, holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise Lost(f"Run {run.path.name}: {otherwise}.\n{log_of(run).read_text()}")
+def expect(run: RunFolder, condition: bool, message: str) -> None:
+    if not condition:
+        raise CheckFailed(f"Run {run.path.name}: {message}.\n{log_of(run).read_text()}")
 
 
 def check_progress(run: RunFolder, saved: int) -> int:
@@ -172,56 +172,60 @@ def check_progress(run: RunFolder, saved: int) -> int:
     return newest_step(run)
 
 
-def check_same(run: RunFolder, alone: RunFolder) -> None:
+def check_same(run: RunFolder, reference: RunFolder) -> None:
     def scores(of: RunFolder) -> list[tuple[object, ...]]:
         # A resume begins a new mean of the training loss, so of those rows only the steps count.
         return [(r["split"], r["step"], r["split"] == "train" or r["loss"]) for r in of.metrics()]
 
-    models = ((one.path / folder.MODEL).read_bytes() for one in (run, alone))
+    models = ((one.path / folder.MODEL).read_bytes() for one in (run, reference))
     expect(run, len(set(models)) == 1, "its model differs")
-    expect(run, run.record()["result"] == alone.record()["result"], "its result differs")
-    expect(run, scores(run) == scores(alone), "its metrics differ")
+    expect(run, run.record()["result"] == reference.record()["result"], "its result differs")
+    expect(run, scores(run) == scores(reference), "its metrics differ")
 
 
-def write_inputs(place: Path) -> None:
+def write_inputs(root: Path) -> None:
     labels = np.arange(400) % 4
     images = np.random.default_rng(0).integers(0, 220, (400, 8, 8), np.uint8)
     images[np.arange(8) // 2 == labels[:, None]] += 30
-    np.savez(place / "data.npz", x_train=images, y_train=labels)
-    (place / "recipe.toml").write_text(RECIPE)
+    np.savez(root / "data.npz", x_train=images, y_train=labels)
+    (root / "recipe.toml").write_text(RECIPE)
     # The runs import this copy, so that an edit meanwhile cannot change their arithmetic.
-    shutil.copytree(Path(onchip.__file__).parent, place / "onchip")
+    shutil.copytree(Path(onchip.__file__).parent, root / "onchip")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--workers", type=int, default=2, help="runs under way at once")
+    parser.add_argument("--workers", type=int, default=2, help="runs at the same time")
     parser.add_argument("--seed", type=int, default=0, help="decides the moments")
     options = parser.parse_args()
     # Windows cannot send a signal that a process may catch.
-    kinds = [kind for kind in MOMENTS if os.name != "nt" or "SIGTERM" not in kind]
-    drawn = random.Random(options.seed).choices(kinds, [MOMENTS[k] for k in kinds], k=options.kills)
+    kinds = [kind for kind in KILL_WEIGHTS if os.name != "nt" or "SIGTERM" not in kind]
+    drawn = random.Random(options.seed).choices(
+        kinds, [KILL_WEIGHTS[k] for k in kinds], k=options.kills
+    )
     moments = [*reversed(kinds), *drawn][: options.kills]  # So that a few kills still vary.
     began, workers = time.monotonic(), min(options.workers, max(1, options.kills // 10))
-    with tempfile.TemporaryDirectory(prefix="onchip-kills-") as place:
-        trial = Trial(Path(place))
-        write_inputs(trial.place)
+    with tempfile.TemporaryDirectory(prefix="onchip-kills-") as root:
+        trial = Trial(Path(root))
+        write_inputs(trial.root)
         try:
-            trial.leave_alone()
+            trial.run_uninterrupted()
             with ThreadPoolExecutor(workers) as pool:
-                shares = pool.map(
+                results = pool.map(
                     lambda n: trial.runs(n, moments[n::workers], options.seed), range(workers)
                 )
-                counts = sum(shares, collections.Counter())
-        except (Lost, InputError) as error:
-            kept = shutil.copytree(place, f"{place}-lost")
-            sys.exit(f"LOST. {error}\nThe runs are kept in {kept}.")
+                counts = sum(results, collections.Counter())
+        except (CheckFailed, InputError) as error:
+            kept = shutil.copytree(root, f"{root}-failed")
+            sys.exit(f"FAILED. {error}\nThe runs are kept in {kept}.")
     summary = {
         "kills": sum(counts[kind] for kind in kinds),
         **{kind: counts[kind] for kind in (*kinds, "left a half-written file")},
-        "runs, all bit-identical to one left alone": counts["runs"],
-        "slowest exit after a signal, s": round(max(trial.waits), 2) if trial.waits else None,
+        "runs, all bit-identical to an uninterrupted one": counts["runs"],
+        "slowest exit after a signal, s": round(max(trial.exit_times), 2)
+        if trial.exit_times
+        else None,
         "seconds": round(time.monotonic() - began),
     }
     print(json.dumps(summary, indent=2))
