@@ -120,7 +120,7 @@ def profile(options: argparse.Namespace, report: Report, scratch: Path) -> None:
 def cores(options: argparse.Namespace, report: Report, scratch: Path) -> None:
     """The fused kernels' results and speed on several numbers of cores."""
     flags = ["--device", "cpu", *(["--models", "mnist-lenet"] if options.small else [])]
-    only = ["-k", "structures"] if options.small else []
+    only = ["-k", "which_thread"] if options.small else []
     for count in (1, 2) if options.small else (4, 8, 16):
         if count > host.usable_cores():
             report.fail(f"{count} cores were not measured: there are {host.usable_cores()}.")

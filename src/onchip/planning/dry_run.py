@@ -25,7 +25,7 @@ from onchip.data.store import MAX_MEMORY_BYTES, MAX_SCANNED, BuiltStore, Store
 from onchip.hardware import chips
 from onchip.hardware.target import Target
 from onchip.models.network import TRAINING_PASSES
-from onchip.models.pretrained import is_pretrained
+from onchip.models.pretrained import hub_name, is_pretrained
 from onchip.recipes import load, resolve
 from onchip.storage.bucket import is_address
 from onchip.training import features, memory
@@ -118,6 +118,7 @@ def _cached_only(weights: str | None) -> Iterator[None]:
         return
     from huggingface_hub import constants, try_to_load_from_cache
 
+    weights = hub_name(weights)
     for name in ("config.json", "model.safetensors"):
         if not isinstance(try_to_load_from_cache(weights, name, constants.HF_HUB_CACHE), str):
             raise InputError(
