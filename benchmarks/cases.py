@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from onchip.config import TrainConfig
 from onchip.recipes import load, resolve
 from onchip.recipes.recipe import ModelChoice, Recipe
 
@@ -32,7 +33,7 @@ class Case:
 
     def settings(self, batch: int | None = None, device: str = "cpu") -> Recipe:
         """The recipe without augmentation, which the peers would leave to their loaders."""
-        flags = resolve.Flags(batch_size=batch, augment="none")
+        flags = TrainConfig(batch_size=batch, augment="none")
         recipe = resolve.apply_config(load.load(self.recipe), flags, device)
         model = ModelChoice(architecture=self.architecture) if self.architecture else recipe.model
         return dataclasses.replace(recipe, model=model)
