@@ -87,7 +87,6 @@ def test_deep_grey_is_scaled_and_not_clipped(dtype, white, format):
     ids=range(8),
 )
 def test_unreadable_files_say_why(content, reason):
-    decode.silence_pillow()
     with pytest.raises(decode.Unreadable, match=reason):
         decode.pixels_of(content, RGB)
 

@@ -169,7 +169,7 @@ def test_expansion_is_limited(tmp_path, monkeypatch, pack):
     path = saved(tmp_path / "a", pack({"cats/a.png": bytes(5_000_000)}))
     with pytest.raises(InputError, match="expands to more than 200 times"):
         open_data(path, cache=tmp_path / "cache")
-    assert sum(p.stat().st_size for p in (tmp_path / "cache").rglob("*") if p.is_file()) == 0
+    assert sum(p.stat().st_size for p in tmp_path.glob("cache/unpacked*/*/*") if p.is_file()) == 0
 
 
 def test_members_never_become_paths(tmp_path):
@@ -198,7 +198,7 @@ def test_a_changed_archive_is_unpacked_again_in_place_of_the_old(tmp_path):
     open_data(saved(path, tarred(CLASSES, "gz")), cache=cache)
     again = open_data(saved(path, tarred([*CLASSES, "emus/c.png"], "gz")), cache=cache)
     assert len(again.classes) == 3
-    assert len([p for p in cache.rglob("*") if p.is_file() and p.name != "lock"]) == 1
+    assert len([p for p in cache.glob("unpacked*/*/*") if p.is_file() and p.name != "lock"]) == 1
 
 
 def test_zips_from_macos_and_old_windows(tmp_path):

@@ -25,7 +25,7 @@ from data.making import (
 from onchip import InputError
 from onchip.core.images import ImageClass
 from onchip.data.prepare import prepare
-from onchip.data.sources import open_data, shards, tfrecord
+from onchip.data.sources import open_data, shards
 
 X = np.random.default_rng(0).integers(0, 256, (6, 5, 7), np.uint8)
 Y = np.array([0, 1, 2, 0, 1, 2])
@@ -254,12 +254,6 @@ def test_a_damaged_record_is_left_out(tmp_path, monkeypatch, checked_first):
 def test_shard_refusals(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         open_data(saved(tmp_path / "a.tfrecord", content()))
-
-
-def test_shards_open_without_the_checksum_library(tmp_path, monkeypatch, said):
-    monkeypatch.setattr(tfrecord, "fast_crc", lambda: None)
-    assert open_data(saved(tmp_path / "s", shard(SLIM))).splits["train"].read(2) == PNGS[2]
-    assert "not checked" in said()
 
 
 def test_real_shards(real_data):

@@ -1,9 +1,34 @@
-"""Numbers and lists as people read them, and CSV files in which users' text stays text."""
+"""Formats numbers and lists for people, decodes text files, and writes CSV files."""
 
+import codecs
 import csv
 import io
+import math
 import re
 from collections.abc import Iterable, Sequence
+
+# In order of preference.
+NARROW_ENCODINGS = ["utf_8", "cp1252", "latin_1"]
+WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+
+
+def decode_text(content: bytes) -> str | None:
+    """Decode a text file that a user saved.
+
+    Args:
+        content: The file's bytes, in UTF-8, UTF-16, UTF-32 or Windows-1252.
+
+    Returns:
+        The text without its byte order mark, or None if the bytes are not text.
+    """
+    import charset_normalizer
+
+    # Given every code page, the library misreads short files: `niño` comes out as Chinese.
+    wide = b"\0" in content or content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encodings = WIDE_ENCODINGS if wide else NARROW_ENCODINGS
+    matches = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=math.inf)
+    match = min(matches, key=lambda m: 0 if wide else encodings.index(m.encoding), default=None)
+    return None if match is None or "\0" in str(match) else str(match)
 
 
 def format_bytes(size: float) -> str:

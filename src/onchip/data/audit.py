@@ -11,7 +11,7 @@ from onchip.data import duplicates
 from onchip.data.dataset import Dataset, Problem, is_labelled
 from onchip.data.examples import Arrays, Examples
 from onchip.data.scan import fact_type
-from onchip.data.stock import survey
+from onchip.data.store import survey
 
 IMBALANCE = 5
 # Comparing every pair takes time by the square of the count.

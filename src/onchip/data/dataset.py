@@ -17,6 +17,8 @@ from onchip.data.labels import UNLABELLED, TaskName, has_label, relabel
 
 SPLITS = ("train", "val", "test")
 HEADERS_SAMPLED = 24
+# Most photos from one camera have one size too, which is no reason to train at that size.
+MAX_MAJORITY_SIDE = 224
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +49,22 @@ class Dataset:
 
     @functools.cached_property
     def image_shape(self) -> tuple[int, int, int] | None:
-        """The shape that all images share; of files, going by a sample of their headers."""
-        shapes = set().union(*map(_shapes, self.splits.values()))
-        if len({shape[:2] for shape in shapes}) != 1:
+        """The shape of all images, or of most if it is small; None if there is no such shape.
+
+        Image files are judged by a sample of their headers.
+        """
+        shapes = [shape for examples in self.splits.values() for shape in _sample_shapes(examples)]
+        sizes = collections.Counter(shape[:2] for shape in shapes)
+        if len(sizes) < 2:
+            return max(shapes, default=None)
+        (height, width), count = sizes.most_common(1)[0]
+        if 2 * count <= len(shapes) or max(height, width) > MAX_MAJORITY_SIDE:
             return None
-        return max(shapes)
+        notes.note(
+            f"The images differ in size. Most are {width}x{height} ({count} of {len(shapes)} "
+            "sampled), so that is taken as the size of the data."
+        )
+        return max(shape for shape in shapes if shape[:2] == (height, width))
 
     def match(self, known: Sequence[ImageClass]) -> np.ndarray:
         """For each class of this data, its position among a model's `known` classes, or -1.
@@ -136,12 +149,12 @@ def sort_classes(dataset: Dataset) -> Dataset:
     return dataclasses.replace(dataset, splits=splits).with_classes(*in_order(dataset.classes))
 
 
-def _shapes(examples: Examples) -> set[tuple[int, int, int]]:
+def _sample_shapes(examples: Examples) -> list[tuple[int, int, int]]:
+    rows = np.unique(np.linspace(0, len(examples) - 1, HEADERS_SAMPLED, dtype=int))
     if isinstance(examples, Arrays):
-        return {examples.pixels.shape[1:]}
-    decode.silence_pillow()
-    shapes = set()
-    for row in np.unique(np.linspace(0, len(examples) - 1, HEADERS_SAMPLED, dtype=int)):
-        with contextlib.suppress(decode.Unreadable):  # `prepare` names it.
-            shapes.add(decode.header_shape(decode.opened(examples.read(row))))
+        return [examples.pixels.shape[1:]] * len(rows)
+    shapes = []
+    for row in rows.tolist():
+        with contextlib.suppress(decode.Unreadable):  # `prepare` reports it.
+            shapes.append(decode.header_shape(decode.opened(examples.read(row))))
     return shapes

@@ -1,16 +1,20 @@
-"""From the bytes of an image file to the pixels a model sees. Every command comes through here."""
+"""Decodes image files and resizes them to a model's input. Every command uses this module."""
 
 import contextlib
 import functools
 import io
 import math
 import re
+import threading
 import warnings
+from typing import Any, cast
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from onchip.core import extras
 from onchip.core.images import Preprocess
+from onchip.data import dicom
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 1_000_000_000
@@ -19,9 +23,11 @@ FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF
 HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL)
 SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|BM....\0\0\0\0|P[1-6]\s+[#\d]|II[*+]\0|MM\0[*+]|RIFF....WEBP"
-    rb"|....jP  |....ftypavi[fs]|" + HEIF.pattern,
+    rb"|....jP  |....ftypavi[fs]|" + HEIF.pattern + b"|" + dicom.SIGNATURE.pattern,
     re.DOTALL,
 )
+SIGNATURE_BYTES = 132
+TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -35,32 +41,71 @@ GREY_MODES = ("1", "L", "LA", "La", "I", "F")
 
 
 class Unreadable(Exception):
-    """Says why a file holds no usable picture."""
+    """A file holds no usable image. The message says why."""
 
 
-def silence_pillow() -> None:
-    """Pillow warns of odd metadata and large pictures. Here a file either decodes or is named."""
-    warnings.filterwarnings("ignore", module=r"PIL\.")
+class _IgnoreDecoderWarnings(contextlib.ContextDecorator):
+    """Hides warnings about odd metadata and large pictures while any thread is decoding.
+
+    `warnings.catch_warnings` is not safe in threads, so this adds and removes a single filter.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._depth = threading.Lock(), 0
+        self._filter: Any = ("ignore", None, Warning, re.compile(r"(PIL|pydicom)\.\w"), 0)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._depth += 1
+            if self._filter not in warnings.filters:
+                cast(list, warnings.filters).insert(0, self._filter)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._depth -= 1
+            if not self._depth and self._filter in warnings.filters:
+                cast(list, warnings.filters).remove(self._filter)
 
 
+ignore_warnings = _IgnoreDecoderWarnings()
+
+
+@ignore_warnings
 def opened(content: bytes) -> Image.Image:
-    """The file with only its header read."""
+    """Open an image file. Only its header is read, unless it is DICOM. Raises `Unreadable`."""
+    if dicom.SIGNATURE.match(content):
+        return _open_dicom(content)
     formats: tuple[str, ...] = FORMATS
     if HEIF.match(content) and b"avif" not in content[:32]:
         _register_heif()
         formats = ("HEIF",)
-    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     try:
         image = Image.open(io.BytesIO(content), formats=formats)
     except UnidentifiedImageError:
-        raise Unreadable(_what_instead(content)) from None
+        raise Unreadable(_describe_non_image(content)) from None
     except Image.DecompressionBombError:
-        raise Unreadable(too_large) from None
+        raise Unreadable(TOO_LARGE) from None
     except Exception as error:  # Pillow's readers raise every kind of error on damaged files.
         raise Unreadable(f"it is damaged ({error})") from None
     if image.width * image.height > MAX_PIXELS:
-        raise Unreadable(too_large)
+        raise Unreadable(TOO_LARGE)
     return image
+
+
+def _open_dicom(content: bytes) -> Image.Image:
+    pydicom = extras.optional("pydicom")
+    try:
+        header = pydicom.dcmread(io.BytesIO(content), force=True)
+        if not header.get("Rows"):
+            raise Unreadable("it is a DICOM file without an image")
+        if header.Rows * header.Columns > MAX_PIXELS:
+            raise Unreadable(TOO_LARGE)
+        return Image.fromarray(dicom.displayed_pixels(header))
+    except Unreadable:
+        raise
+    except Exception as error:  # Also names the plugin that a compressed file needs.
+        reason = " ".join(str(error).split())[:300]
+        raise Unreadable(f"its DICOM data cannot be decoded ({reason})") from None
 
 
 @functools.cache
@@ -72,7 +117,7 @@ def _register_heif() -> None:
     pillow_heif.register_heif_opener()
 
 
-def _what_instead(content: bytes) -> str:
+def _describe_non_image(content: bytes) -> str:
     start = content[:256].lstrip().lower()
     if not content:
         return "it is empty"
@@ -85,17 +130,18 @@ def _what_instead(content: bytes) -> str:
 
 def header_shape(image: Image.Image) -> tuple[int, int, int]:
     """Height, width and channels, as they will be once decoded."""
-    width, height = image.size[::-1] if _is_on_its_side(image) else image.size
+    width, height = image.size[::-1] if _is_rotated(image) else image.size
     return height, width, 1 if image.mode.split(";")[0] in GREY_MODES else 3
 
 
+@ignore_warnings
 def _orientation(image: Image.Image) -> int:
     with contextlib.suppress(Exception):  # Broken metadata does not spoil the picture.
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     return 1
 
 
-def _is_on_its_side(image: Image.Image) -> bool:
+def _is_rotated(image: Image.Image) -> bool:
     # Pillow turns a TIFF by itself.
     return image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
 
@@ -103,11 +149,12 @@ def _is_on_its_side(image: Image.Image) -> bool:
 def reduce_to(image: Image.Image, width: int, height: int) -> None:
     """Have a JPEG decode at its smallest scale that is at least this large when upright."""
     if image.format in ("JPEG", "MPO"):
-        image.draft(None, (height, width) if _is_on_its_side(image) else (width, height))
+        image.draft(None, (height, width) if _is_rotated(image) else (width, height))
 
 
+@ignore_warnings
 def upright(image: Image.Image) -> Image.Image:
-    """The first frame, decoded, the right way up, as 8-bit grey or RGB on a white ground."""
+    """The first frame, decoded, the right way up, as 8-bit grey or RGB on a white background."""
     try:
         image.load()
         turn = UPRIGHT.get(_orientation(image))
@@ -122,8 +169,8 @@ def _plain(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":
         return Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
-        ground = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(ground, image.convert("RGBA")).convert("RGB")
+        background = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from onchip.data.decode import MAX_FILE_BYTES, Unreadable
+from onchip.data.decode import MAX_FILE_BYTES, SIGNATURE_BYTES, Unreadable
 
 # zipfile raises a RuntimeError for an encrypted member or an unknown compression.
 READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError)
@@ -33,7 +33,7 @@ class Span(NamedTuple):
     size: int
 
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(Window(*self))
+        return io.BufferedReader(_SpanReader(*self))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Folder(abc.ABC):
     """The files directly in one folder, each known by its position."""
 
     parts: tuple[str, ...]
-    """The way here from the top of DATA."""
+    """The folder's path below the top of DATA."""
     shown: str
     names: np.ndarray
 
@@ -72,7 +72,7 @@ class Folder(abc.ABC):
             reason = getattr(error, "strerror", None) or error
             raise Unreadable(f"it cannot be read ({reason})") from None
 
-    def head(self, index: int, size: int = 32) -> bytes:
+    def head(self, index: int, size: int = SIGNATURE_BYTES) -> bytes:
         """The start of a file, by which to recognise it; nothing if it cannot be read."""
         try:
             with self.open(index) as file:
@@ -125,7 +125,7 @@ class DiskFolder(Folder):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SpanFolder(Folder):
-    """Files that are stretches of a larger one, as in a tar."""
+    """Files that are byte ranges of a larger one, as in a tar."""
 
     container: str
     changed: int
@@ -142,8 +142,8 @@ class SpanFolder(Folder):
         return int(self.spans[index, 1]), self.changed
 
 
-class Window(io.RawIOBase):
-    """A stretch of a file, as a file of its own."""
+class _SpanReader(io.RawIOBase):
+    """Reads a byte range of a file as if it were a whole file."""
 
     def __init__(self, path: str, start: int, size: int) -> None:
         self._start, self._size, self._position = start, size, 0

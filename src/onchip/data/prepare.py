@@ -23,8 +23,7 @@ from onchip.data.examples import Files
 from onchip.data.labels import TaskName, class_counts, task_of_labels
 from onchip.data.skipped import Skipped
 from onchip.data.sources.values import with_task
-from onchip.data.stock import BuiltStore, build_store
-from onchip.data.store import Store
+from onchip.data.store import MAX_SCANNED, BuiltStore, Store, build_store
 
 # Random crops come from a picture this much larger than the input: 320 pixels for 224.
 CROP_MARGIN = 10 / 7
@@ -44,6 +43,8 @@ class Prepared:
     format: str
     reading: tuple[str, ...] = ()
     """As `Dataset.reading`."""
+    groups: dict[str, np.ndarray] | None = None
+    """If val was cut from train: a number for each row of both, equal within a group."""
 
     @property
     def task(self) -> TaskName:
@@ -69,13 +70,27 @@ def prepare(
     group_by: str | None = None,
     strict: bool = False,
     cache: str | os.PathLike[str] | None = None,
-    stock: Callable[..., BuiltStore] = build_store,
+    build: Callable[..., BuiltStore] = build_store,
 ) -> Prepared:
-    """Stores for the splits of `dataset`. The splits depend on the data and `seed` alone.
+    """Build a store for each split. The splits depend on the data and `seed` alone.
 
-    `val` is other data to validate on, or a share to cut from train; data that has a validation
-    split of its own keeps that instead. Without `training` nothing is cut and unlabelled splits
-    stay. The train store holds whole, larger pictures when `augment` crops at random.
+    Args:
+        dataset: The indexed data.
+        preprocess: The size and channels of the model's input.
+        val: Other data to validate on, or the share to cut from train if the data has no val.
+        pick: Whether that share is stratified or is the first images.
+        need_val: Cut a validation split even if there is a test split.
+        training: If False, nothing is cut and unlabelled splits are kept.
+        only: The splits to prepare. By default, all.
+        augment: If it crops at random, the train store holds whole, larger pictures.
+        seed: Chooses the validation images.
+        group_by: A column, or "folder", whose groups stay on one side of the split.
+        strict: Refuse unreadable files instead of leaving them out.
+        cache: The cache folder, or "off".
+        build: Replaces `build_store`.
+
+    Returns:
+        The stores, the files that were left out, and a fingerprint of the data.
     """
     share = 0.0
     if training:
@@ -88,31 +103,35 @@ def prepare(
     skipped = Skipped(total, strict=strict, training=training)
     skipped.add(dataset.problems)
     root = None if cache == "off" else cache_root(cache)
-    put = functools.partial(stock, cache=root, skipped=skipped)
+    store_of = functools.partial(build, cache=root, skipped=skipped)
     fits = dict.fromkeys(splits, preprocess)
     if training and augment and augment.crop_area:
         fits["train"] = _whole(preprocess, dataset.image_shape)
-    stocked = {
-        name: put(e, np.arange(len(e)), fits[name], thumbnails=bool(share) and name == "train")
+    built = {
+        name: store_of(e, np.arange(len(e)), fits[name], thumbnails=bool(share) and name == "train")
         for name, e in splits.items()
     }
-    skipped.add([problem for one in stocked.values() for problem in one.problems])
-    stores = {name: one.store for name, one in stocked.items() if len(one.store)}
+    skipped.add([problem for one in built.values() for problem in one.problems])
+    stores = {name: one.store for name, one in built.items() if len(one.store)}
     fingerprint = _fingerprint(dataset.classes, stores, skipped.problems)
     if training:
-        _require_classes(dataset, stocked["train"].store.labels)
+        _require_classes(dataset, built["train"].store.labels)
 
     def plain(part: Store) -> Store:
         if fits["train"] == preprocess:
             return part
-        refitted = put(part.examples, part.rows, preprocess).store
+        refitted = store_of(part.examples, part.rows, preprocess).store
         return dataclasses.replace(refitted, identify=part.identify)
 
+    groups = None
     if share:
-        held = _held_out(stocked["train"], dataset.classes, share, pick, seed, group_by)
+        held, roots = _held_out(built["train"], dataset.classes, share, pick, seed, group_by)
+        groups = None if roots is None else {"train": roots[~held], "val": roots[held]}
         stores["val"] = plain(stores["train"].take(np.flatnonzero(held)))
         stores["train"] = stores["train"].take(np.flatnonzero(~held))
     stores = {name: stores[name] for name in SPLITS if name in stores}
+    if training:
+        _warn_of_leaks(stores)
     return Prepared(
         dataset.classes,
         stores,
@@ -122,6 +141,7 @@ def prepare(
         dataset.source,
         dataset.format,
         dataset.reading,
+        groups,
     )
 
 
@@ -250,11 +270,12 @@ def _held_out(
     pick: str,
     seed: int,
     group_by: str | None,
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A mask of the rows to validate on, and each row's group if groups were formed."""
     store = train.store
     if pick == "first" and not group_by and task_of_labels(store.labels) == "single":
         if (held := split.first(store.labels, share)) is not None:
-            return held
+            return held, None
         notes.note("The first images do not cover the classes, so validation takes some of each.")
     if train.facts is None and isinstance(store.examples, Files):
         notes.note("Streamed images are not compared, so copies may be on both sides of the split.")
@@ -274,7 +295,27 @@ def _held_out(
     if lacking := np.flatnonzero((total > 0) & (validated == 0)).tolist():
         names = first_few([classes[label].name for label in lacking])
         notes.warn(f"Too few different images to validate these classes: {names}.")
-    return held
+    return held, groups
+
+
+def _warn_of_leaks(stores: dict[str, Store]) -> None:
+    """Warn of held-out images whose content is also in train."""
+    # Beyond this size a file's id is made of its name and size, and not of its content.
+    if any(
+        isinstance(s.examples, Files) and len(s.examples) > MAX_SCANNED for s in stores.values()
+    ):
+        return
+    train, train_ids = stores["train"], stores["train"].ids()
+    for name, store in stores.items():
+        ids = store.ids()
+        if name != "train" and len(rows := np.flatnonzero(np.isin(ids, train_ids) & (ids != 0))):
+            twin = train.path(int(np.argmax(train_ids == ids[rows[0]])))
+            notes.warn(
+                f"{len(rows):,} of the {len(store):,} {name} images "
+                f"{'is' if len(rows) == 1 else 'are'} also in train, so the {name} score may be "
+                f"too high: {store.path(rows[0])} is a copy of {twin}. "
+                "`onchip check` lists all duplicates."
+            )
 
 
 def _fingerprint(

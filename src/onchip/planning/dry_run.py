@@ -96,7 +96,7 @@ def dry_run(config: TrainConfig, target: Target) -> TrainSetup:
     config = dataclasses.replace(config, data=dataset, val=_without_download(config.val))
     recipe = config.recipe or resolve.choose(dataset, config, target.platform)[0]
     with _cached_only(config.model_name or load.load(recipe).model.pretrained):
-        without_pixels = functools.partial(prepare, stock=empty_store)
+        without_pixels = functools.partial(prepare, build=empty_store)
         return build_setup(config, target, prepare=without_pixels)
 
 

@@ -19,6 +19,7 @@ from onchip.data.folder import READ_ERRORS, Folder
 from onchip.data.labels import TaskName, no_labels
 from onchip.data.sources.layout import split_named
 from onchip.data.sources.options import ReadOptions
+from onchip.data.sources.unpack import unpacked
 from onchip.data.sources.values import RawSplit, Value, text_of, with_labels
 
 Pair = tuple[Any, Any]
@@ -64,7 +65,10 @@ def _array(value: Any, where: str) -> np.ndarray:
 def from_npz(folder: Folder, index: int, options: ReadOptions) -> Dataset:
     source = folder.path(index)
     try:
-        with folder.open(index) as file, np.load(file, allow_pickle=False) as arrays:
+        with (
+            unpacked(folder, index, options.cache).open() as file,
+            np.load(file, allow_pickle=False) as arrays,
+        ):
             require_memory(sum(member.file_size for member in arrays.zip.infolist()), source)
             pairs = _paired(arrays, source)
     except InputError:

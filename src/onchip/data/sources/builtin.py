@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from onchip.core import notes
+from onchip.core.cache import trim, use
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir
 from onchip.core.images import ImageClass
@@ -89,7 +90,10 @@ KNOWN = {
         names=FASHION,
     ),
     "cifar10": Known(
-        addresses=("https://www.cs.toronto.edu/~kriz/",),
+        addresses=(
+            "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
+            "https://www.cs.toronto.edu/~kriz/",
+        ),
         files={
             "cifar-10-python.tar.gz": (
                 "6d958be074577803d12ecdefd02955f39262c83c16fe9348329d7fe0b5c001ce"
@@ -137,7 +141,8 @@ def open_builtin(name: str, cache: Path | None, open_path: Callable[[Path], Data
     if name == "sample":
         return dataclasses.replace(open_path(SAMPLE), source=name)
     known, home = KNOWN[name], (cache or cache_dir()) / "datasets" / name
-    # Where the content is known, it vouches for a copy better than the files' checksums do.
+    use(home)
+    # A copy in another file format is accepted if its pixels and labels have the known checksum.
     for place in filter(os.path.exists, (home, *_copies(known))):
         if dataset := _intact(name, place, open_path):
             if place != home:
@@ -146,6 +151,7 @@ def open_builtin(name: str, cache: Path | None, open_path: Callable[[Path], Data
         if place != home:
             notes.note(f"Passing over {place}, which is not an intact copy of {name}.")
     download(name, known.addresses, known.files, home)
+    trim(home.parents[1])
     return dataclasses.replace(open_path(home), source=name, builtin=name)
 
 

@@ -9,17 +9,17 @@ def _words(text: str) -> frozenset[str]:
 
 IMAGE_SUFFIXES = _words(
     "jpg jpeg jpe jfif pjpeg mpo png apng gif bmp dib tif tiff webp avif heic heif hif "
-    "ppm pgm pbm pnm jp2 j2k"
+    "ppm pgm pbm pnm jp2 j2k dcm dicom"
 )
 # Pictures that cannot be read. Raw files would pass for TIFFs and give their tiny previews.
-UNSUPPORTED_SUFFIXES = _words("dng cr2 cr3 nef arw orf raf rw2 pef srw raw psd svg jxl dcm pdf eps")
+UNSUPPORTED_SUFFIXES = _words("dng cr2 cr3 nef arw orf raf rw2 pef srw raw psd svg jxl pdf eps")
 OTHER_SUFFIXES = _words(
     "mov mp4 m4v avi mkv webm 3gp mts lrv thm wav mp3 m4a xmp aae pp3 dop json xml txt md csv tsv "
     "yaml yml toml ini db log lnk url html htm py ipynb xlsx docx mat npy npz zip tar gz tgz"
 )
 CLUTTER = frozenset(
     {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "__pycache__", "@eadir", "icon\r"}
-    | {"$recycle.bin", "system volume information", "lost+found"}
+    | {"$recycle.bin", "system volume information", "lost+found", "dicomdir"}
 )
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -71,8 +71,6 @@ def is_shard(folder: Folder, index: int) -> bool:
 
 def from_shards(entries: list[Entry], source: str, cache: Path | None) -> Dataset:
     _require_one_set(entries, source)
-    if not tfrecord.fast_crc():
-        notes.note("Records are not checked for damage, because google-crc32c is not installed.")
     check = sum(folder.stamp(index)[0] for folder, index in entries) <= MAX_CHECKED_BYTES
     classes: dict[ImageClass, int] = {}
     problems: list[Problem] = []

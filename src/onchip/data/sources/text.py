@@ -4,12 +4,11 @@ import collections
 import csv
 import io
 import itertools
-import json
 from collections.abc import Iterator
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.text import format_bytes
+from onchip.core.text import decode_text, format_bytes
 from onchip.data.folder import READ_ERRORS, Folder
 
 MAX_TEXT_BYTES = 256_000_000
@@ -35,14 +34,10 @@ def read_text(folder: Folder, index: int) -> str:
     except READ_ERRORS as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{path} cannot be read: {reason}.", "Check the path.") from None
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeError:
-        text = content.decode("cp1252", "replace")
-        if "\0" not in text:
-            notes.note(f"{path} is not UTF-8; reading it as Windows-1252.")
-    if "\0" in text:
+    if (text := decode_text(content)) is None:
         raise InputError(f"{path} is not a text file.", "Save it as CSV or plain text, in UTF-8.")
+    if not (content.isascii() or b"\0" in content or content.endswith(text.encode())):
+        notes.note(f"{path} is not UTF-8; reading it as Windows-1252.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,9 +1,10 @@
 """The TFRecord container and the `Example` messages in it, read without TensorFlow."""
 
-import functools
 import mmap
 import struct
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
+
+import google_crc32c
 
 HEADER, FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 VARINT, DELIMITED, FIXED_SIZES = 0, 2, {1: 8, 5: 4}
@@ -15,26 +16,8 @@ Value = slice | int
 """Where a feature's first bytes lie, or its first whole number."""
 
 
-@functools.cache
-def fast_crc() -> Callable[[bytes], int] | None:
-    try:
-        import google_crc32c
-    except ImportError:
-        return None
-    return google_crc32c.value
-
-
-def _slow_crc(content: bytes) -> int:
-    crc = 0xFFFFFFFF
-    for byte in content:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    return crc ^ 0xFFFFFFFF
-
-
 def checksum(content: bytes) -> int:
-    crc = (fast_crc() or _slow_crc)(content)
+    crc = google_crc32c.value(content)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -43,8 +26,8 @@ def is_header(head: bytes) -> bool:
 
 
 def is_intact(record: bytes) -> bool:
-    """Of a record with its footer. Without the library, checking would be too slow."""
-    return not fast_crc() or FOOTER.pack(checksum(record[: -FOOTER.size])) == record[-FOOTER.size :]
+    """Whether a record matches the checksum in its footer."""
+    return FOOTER.pack(checksum(record[: -FOOTER.size])) == record[-FOOTER.size :]
 
 
 def records(data: Buffer, start: int, end: int) -> Iterator[tuple[int, int]]:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+from onchip.core.cache import trim, use
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir, replacing
 from onchip.core.progress import progress
@@ -71,11 +72,13 @@ def unpacked(folder: Folder, index: int, cache: Path | None) -> Span:
     path, root = folder.path(index), (cache or cache_dir()).absolute()
     home = root / f"unpacked-v{FORMAT}" / f"{text_id(os.path.realpath(path)):016x}"
     version = f"{text_id(repr(folder.stamp(index))):016x}"
+    use(home)
     try:
         if not (kept := _kept(home, version)):
             home.mkdir(parents=True, exist_ok=True)
             with locked(home / "lock"):
                 kept = _kept(home, version) or _keep(folder, index, home, version)
+            trim(root)
         return Span(str(kept), 0, kept.stat().st_size)
     except OSError as error:
         raise CannotKeep(
