@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, get_type_hints
 
 from onchip.core.errors import InputError
+from onchip.core.images import TaskName
 from onchip.core.validation import convert, from_dict, require, to_dict
 from onchip.recipes import load
 from onchip.recipes.recipe import Recipe
@@ -54,6 +55,8 @@ class TrainConfig:
     lr: float | None = _recorded()
     seed: int | None = _recorded()
     loss: Callable[..., Any] | None = _recorded(str | None)
+    task: TaskName | None = _recorded()
+    label: str | None = _recorded()
 
     # The rest may change from one attempt at a run to the next.
     out: PathLike | None = None

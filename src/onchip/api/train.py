@@ -18,6 +18,7 @@ from onchip.hardware.probe import probe
 from onchip.hardware.select import check_device, select
 from onchip.hardware.target import Target
 from onchip.reporting.notebook import with_report
+from onchip.reporting.summary import describe_classes
 from onchip.runs.folder import Checkpoint
 from onchip.runs.record import RunRecord
 from onchip.runs.writer import RunWriter
@@ -64,6 +65,8 @@ def train(
     host_index: int | None = None,
     loss: Callable[..., Any] | None = None,
     callbacks: Sequence[Callback] = (),
+    task: str | None = None,
+    label: str | None = None,
 ) -> dict[str, Any]:
     """Train a classifier, and record which hardware did the work.
 
@@ -109,9 +112,13 @@ def train(
         hosts: How many hosts train together.
         host_index: Which of them this is, from 0.
         loss: A JAX function `loss(logits, labels)` that replaces the training loss. It gets float32
-            logits (batch, classes) and int32 labels (batch,), and returns one loss for each
-            example. Validation and test losses stay cross-entropy.
+            logits (batch, outputs) and the labels, and returns one loss for each example. Labels
+            are int32 (batch,); for `multi`, 0 or 1 (batch, classes); for `number`, float32 (batch,)
+            and standardised like the output. Validation and test losses stay the task's own.
         callbacks: Instances of `onchip.Callback`, which observe the run and may stop it.
+        task: `single` for one label an image, `multi` for several, or `number`. By default it is
+            inferred where the data leaves no doubt.
+        label: The column of a table that holds the labels.
 
     Returns:
         What the run's `run.json` holds, and its `path`. A notebook shows it as the report.
@@ -159,7 +166,7 @@ def train(
     result = with_report(writer, record)
     if result["receipt"]["verdict"] == "contradicted":
         raise HardwareError(
-            f"The receipt is contradicted. {result['receipt']['reason']}",
+            f"The hardware check failed. {result['receipt']['reason']}",
             "The model was kept. Run `onchip doctor` before you rely on this machine.",
             result=result,
         )
@@ -229,7 +236,9 @@ def _run(
 
     devices = setup.target.devices
     counts = ", ".join(f"{len(store):,} {split}" for split, store in setup.stores.items())
-    notes.say(f"Data: {setup.data.source}, {len(setup.card.classes):,} classes; {counts}.")
+    notes.say(f"Data: {setup.data.source}, {describe_classes(record)}; {counts}.")
+    for line in setup.data.reading:
+        notes.say(f"  {line}")
     notes.say(
         f"Training {setup.recipe_name} on {len(devices)} x {describe(devices[0])} "
         f"in {target.precision}, into {writer.location}."

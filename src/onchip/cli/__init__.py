@@ -1,9 +1,11 @@
 """The `onchip` command: parse, call the library, print."""
 
 import atexit
+import contextlib
 import gc
 import importlib.util
 import io
+import os
 import sys
 import threading
 from typing import Annotated
@@ -13,7 +15,8 @@ import typer
 import onchip
 from onchip.cli import bench, check, doctor, export, inference, plan, report, tpu, train
 from onchip.core.allocator import keep_large_blocks
-from onchip.core.errors import Interrupted
+from onchip.core.errors import Interrupted, OnchipError
+from onchip.core.notes import say
 from onchip.core.shutdown import exit_now
 
 app = typer.Typer(
@@ -69,11 +72,19 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A legacy code page lacks most letters.
     try:
-        app(prog_name="onchip")
+        try:
+            app(prog_name="onchip")
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except OSError as error:  # Commands report their own errors, so this one is from printing.
+        with contextlib.suppress(OSError):
+            say(f"Error: Cannot write to the standard output: {error.strerror}.")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more when it exits.
+        sys.exit(OnchipError.exit_status)
     except SystemExit as ending:
         compiling = any(t.name.startswith("onchip-compile") for t in threading.enumerate())
         if ending.code == Interrupted.exit_status and compiling:
-            exit_now(
-                Interrupted.exit_status
-            )  # Python would wait minutes for the compiler to finish.
+            # Python would wait minutes for the compiler to finish.
+            exit_now(Interrupted.exit_status)
         raise

@@ -54,6 +54,16 @@ ClassesOption = Annotated[
         metavar="FILE", help="Names for numbered classes, one a line.", show_default=False
     ),
 ]
+TaskOption = Annotated[
+    Literal["single", "multi", "number"] | None,
+    typer.Option(
+        help="One label an image, several, or a number. Default: by the data.", show_default=False
+    ),
+]
+LabelOption = Annotated[
+    str | None,
+    typer.Option(metavar="COLUMN", help="The column that holds the labels.", show_default=False),
+]
 CacheOption = Annotated[
     str | None,
     typer.Option(metavar="DIR|off", help="Where decoded images are kept.", show_default=False),
@@ -81,7 +91,12 @@ def fraction_or_path(text: str | None) -> float | str | None:
 
 
 def run_command(
-    call: Callable[[], Result], show: Callable[[Result], None], *, as_json: bool, debug: bool
+    call: Callable[[], Result],
+    show: Callable[[Result], None],
+    *,
+    as_json: bool,
+    debug: bool,
+    show_json: Callable[[Result], None] | None = None,
 ) -> Result:
     """Make a library call and print its result, or its error and exit with that error's status."""
     diversion = _divert_stdout()
@@ -92,7 +107,7 @@ def run_command(
             show(error.result)
         say(f"{error.heading}: {error}")
         if as_json:
-            _print_json({**(error.result or {}), "error": {"cause": error.cause, "fix": error.fix}})
+            print_json({**(error.result or {}), "error": {"cause": error.cause, "fix": error.fix}})
 
     try:
         with diversion, reported_by(report):
@@ -102,18 +117,15 @@ def run_command(
             traceback.print_exc()
         report(error := _explained(failure))
         raise typer.Exit(error.exit_status) from None
-    if as_json:
-        _print_json(result)
-    else:
-        show(result)
+    ((show_json or print_json) if as_json else show)(result)
     return result
 
 
 def _divert_stdout() -> contextlib.ExitStack:
-    """Whatever a library prints on the way, from Python or C, must not land beside the result."""
+    """Whatever a library prints on the way, from Python or C, must not mix with the result."""
     undo = contextlib.ExitStack()
     undo.enter_context(contextlib.redirect_stdout(sys.stderr))
-    with contextlib.suppress(OSError):  # A closed stream has nothing to protect.
+    with contextlib.suppress(OSError):  # The stream is closed.
         kept = os.dup(1)
         undo.callback(os.close, kept)
         undo.callback(os.dup2, kept, 1)
@@ -135,7 +147,7 @@ def _explained(failure: BaseException) -> OnchipError:
     return OnchipError(f"{type(failure).__name__}: {summary}", "Add --debug for the traceback.")
 
 
-def _print_json(result: Result) -> None:
+def print_json(result: Result) -> None:
     print(json.dumps(result, indent=2, allow_nan=False), flush=True)
 
 

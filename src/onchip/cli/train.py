@@ -31,6 +31,8 @@ def train(
     precision: common.PrecisionOption = "auto",
     devices: common.DevicesOption = None,
     classes: common.ClassesOption = None,
+    task: common.TaskOption = None,
+    label: common.LabelOption = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Start, continue or confirm the run in --out.")
     ] = False,

@@ -8,6 +8,8 @@ from typing import Literal
 from onchip.core.errors import InputError, suggest
 from onchip.core.validation import require
 
+TaskName = Literal["single", "multi", "number"]
+
 
 @dataclasses.dataclass(frozen=True)
 class ImageClass:

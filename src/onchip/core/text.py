@@ -57,6 +57,11 @@ def flops(per_second: float) -> str:
     return f"{per_second / 1e12:,.1f} TFLOP/s"
 
 
+def number(value: float, digits: int) -> str:
+    """`value` with this many significant digits, and without an exponent unless it is extreme."""
+    return f"{float(f'{value:.{digits}g}'):,.12g}"
+
+
 def percent(fraction: float | None, digits: int = 1) -> str:
     return "-" if fraction is None else f"{fraction:.{digits}%}"
 

@@ -12,6 +12,7 @@ from onchip.core.images import Preprocess
 from onchip.data import batches
 from onchip.data.augment import to_input
 from onchip.data.batches import DeviceBatch, ExampleSource
+from onchip.hardware.autotuning import compile_program
 from onchip.hardware.target import Target
 from onchip.models.network import Network, to_logits
 from onchip.runs.model import Variables
@@ -37,7 +38,8 @@ class Evaluator:
         preprocess: How to normalise pixels. None if the examples are features.
         target: The devices and the precision.
         largest: The largest set that it will be given, which decides the batch size.
-        output: What to return for each example.
+        output: What `run` returns for each example.
+        also_features: Let the same program serve `run(..., "features")`, if the network has any.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Evaluator:
         target: Target,
         largest: ExampleSource,
         output: Literal["logits", "features"] = "logits",
+        also_features: bool = False,
     ) -> None:
         self.target = target
         self.batch_size = batch_size_for(len(largest), largest.shape, target)
@@ -58,17 +61,26 @@ class Evaluator:
             inputs = batch.values.reshape(-1, *largest.shape)
             inputs = to_input(inputs, preprocess) if preprocess else inputs
             outputs, extras, _ = network.apply(*variables, inputs, None, False)
-            if output == "features":
-                return batch.labels, extras["features"].astype(np.float32), batch.valid
-            return batch.labels, to_logits(outputs, network.head), batch.valid
+            values = {"logits": to_logits(outputs, network.head)} if output == "logits" else {}
+            if output == "features" or (also_features and "features" in extras):
+                values["features"] = extras["features"].astype(np.float32)
+            return batch.labels, values, batch.valid
 
         variables = batches.shapes_of(network.shapes, target.replicated)
         batch = batches.batch_shapes(largest, self.batch_size, target.batched)
         self._lowered = jax.jit(forward, out_shardings=target.replicated).lower(variables, batch)
         self._compiled: Any = None
+        self._output = output
 
-    def compile(self) -> Any:
-        self._compiled = self._compiled or self._lowered.compile()
+    @property
+    def feature_count(self) -> int | None:
+        """How many features an image has, or None if this program gives none."""
+        features = self._lowered.out_info[1].get("features")
+        return None if features is None else math.prod(features.shape[1:])
+
+    def compile(self, flops: float = math.inf) -> Any:
+        """Compile it if it is not yet. `flops` is all the work that it will be given."""
+        self._compiled = self._compiled or compile_program(self._lowered, self.target, flops)
         return self._compiled
 
     def keep(self, source: ExampleSource) -> None:
@@ -76,12 +88,15 @@ class Evaluator:
         if batches.fits_on_device(source, self.target):
             self._kept[id(source)] = source, list(self._inputs(source))
 
-    def run(self, variables: Variables, source: ExampleSource) -> Iterator[Outputs]:
+    def run(
+        self, variables: Variables, source: ExampleSource, output: str | None = None
+    ) -> Iterator[Outputs]:
         """Yield the outputs for `source` in order. `variables` must be on the devices already."""
         self.compile()
         running: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
         for rows, examples in self._inputs(source):
-            running.append((rows, self._compiled(variables, examples)))
+            labels, values, valid = self._compiled(variables, examples)
+            running.append((rows, (labels, values[output or self._output], valid)))
             if len(running) > 1:
                 yield self._fetch(*running.popleft())
         for rows, results in running:

@@ -1,4 +1,4 @@
-"""Bar and line charts as inline SVG. Matplotlib would take longer to import than these to draw."""
+"""Charts as inline SVG. Matplotlib would take longer to import than these take to draw."""
 
 import dataclasses
 import math
@@ -43,6 +43,10 @@ def _bar(row: Bar, scale: float) -> Markup:
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 500, 220, 52, 22, 10, 24
 MAX_POINTS, MAX_DOTS = 250, 30
 LOG_FROM_RATIO = 50
+_GRID_LINE = Markup(
+    '<line x1="{0}" x2="{1}" y1="{2:.1f}" y2="{2:.1f}"/>'
+    '<text x="{0}" dx="-6" y="{2:.1f}" dy="4" text-anchor="end">{3}</text>'
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,12 +81,8 @@ def chart(
     def y(value: Any) -> Any:
         return np.interp(warp(value), warp([marks[0], marks[-1]]), (HEIGHT - BOTTOM, TOP))
 
-    rule = Markup(
-        '<line x1="{0}" x2="{1}" y1="{2:.1f}" y2="{2:.1f}"/>'
-        '<text x="{0}" dx="-6" y="{2:.1f}" dy="4" text-anchor="end">{3}</text>'
-    )
     step_mark = Markup('<text x="{:.1f}" y="{}" text-anchor="middle">{:,.0f}</text>')
-    shapes = [rule.format(LEFT, WIDTH - RIGHT, y(mark), label(mark)) for mark in marks]
+    shapes = [_GRID_LINE.format(LEFT, WIDTH - RIGHT, y(mark), label(mark)) for mark in marks]
     steps = (step for step in ticks(0, last) if step <= last and step == int(step))
     shapes += [step_mark.format(x(step), HEIGHT - 6, step) for step in steps]
     shapes += [_line(index, x(steps), y(values)) for index, _, steps, values in drawn]
@@ -93,6 +93,30 @@ def chart(
     ).format(
         title + " (log scale)" * log, Markup().join(keys), WIDTH, HEIGHT, Markup().join(shapes)
     )
+
+
+def scatter(points: Sequence[Sequence[float]], x_name: str, y_name: str) -> Markup:
+    """Points (x, y) on two axes of the same scale, with the diagonal on which x equals y."""
+    values, left, bottom = np.array(points, float), LEFT + 24, WIDTH - 2 * BOTTOM - 24
+    marks = ticks(float(values.min()), float(values.max()))
+    ends = marks[0], marks[-1]
+    xs = np.interp([*values[:, 0], *marks], ends, (left, WIDTH - RIGHT))
+    ys = np.interp([*values[:, 1], *marks], ends, (bottom, TOP))
+    text = Markup('<text x="{:.1f}" y="{}" text-anchor="middle"{}>{}</text>')
+    shapes = []
+    for mark, x, y in zip(marks, xs[len(values) :], ys[len(values) :], strict=True):
+        shapes += [_GRID_LINE.format(left, WIDTH - RIGHT, y, f"{mark:,.8g}")]
+        shapes += [text.format(x, bottom + 18, "", f"{mark:,.8g}")]
+    shapes += [text.format((left + WIDTH - RIGHT) / 2, bottom + 40, "", x_name)]
+    shapes += [text.format(-bottom / 2, 12, Markup(' transform="rotate(-90)"'), y_name)]
+    diagonal = Markup('<polyline class="s1" points="{},{} {},{}"/>')
+    shapes += [diagonal.format(left, bottom, WIDTH - RIGHT, TOP)]
+    dot = Markup('<circle class="s0" cx="{:.1f}" cy="{:.1f}" r="3" opacity="0.6"/>')
+    shapes += [dot.format(x, y) for x, y in zip(xs[: len(values)], ys, strict=False)]
+    return Markup(
+        '<figure class="curve" style="max-width:{0}px"><svg viewBox="0 0 {0} {1}" role="img" '
+        'aria-label="{2} against {3}">{4}</svg></figure>'
+    ).format(WIDTH, bottom + 48, y_name, x_name, Markup().join(shapes))
 
 
 def ticks(low: float, high: float) -> list[float]:

@@ -8,9 +8,10 @@ are installed, which takes longer than a small run. Field numbers are those of `
 import functools
 import struct
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
+import google_crc32c
 import numpy as np
 
 PREFIX = "events.out.tfevents"
@@ -123,29 +124,5 @@ def _text(field: int, text: str) -> bytes:
 
 
 def _checksum(content: bytes) -> bytes:
-    crc = _crc32c()(content)
+    crc = google_crc32c.value(content)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-@functools.cache
-def _crc32c() -> Callable[[bytes], int]:
-    try:
-        import google_crc32c
-    except ImportError:  # Training must start on offline images that hold only the JAX stack.
-        return plain_crc32c
-    return google_crc32c.value
-
-
-def plain_crc32c(content: bytes) -> int:
-    crc, table = 0xFFFFFFFF, _crc_table()
-    for byte in content:
-        crc = table[(crc ^ byte) & 0xFF] ^ crc >> 8
-    return crc ^ 0xFFFFFFFF
-
-
-@functools.cache
-def _crc_table() -> list[int]:
-    table = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        table = table >> 1 ^ (table & 1) * np.uint32(0x82F63B78)
-    return table.tolist()

@@ -16,6 +16,7 @@ from onchip.reporting.html import render
 from onchip.runs import formats
 from onchip.runs.folder import RunFolder
 from onchip.runs.record import PhaseRecord, RunRecord
+from onchip.runs.scores import METRIC_NAMES, format_interval, format_score, interval_of, main_metric
 
 EVIDENCE, TENSORBOARD = "report.json", "tensorboard"
 UNEVEN_RATIO = 10
@@ -23,18 +24,33 @@ UNEVEN_RATIO = 10
 
 def report_page(run: RunFolder, record: RunRecord) -> bytes:
     evidence = _evidence(run) if record["result"] else None
+    shown, result = evidence or {}, record["result"]
+    single = evidence is not None and record.get("task", "single") == "single"
     return render(
         "report.html",
         record=record,
+        score=_headline(result) if result else None,
+        classes=summary.describe_classes(record),
+        verdicts=summary.VERDICTS,
         result_line=summary.result_line(record),
         receipt=summary.receipt_rows(record),
         curves=_curves(list(run.metrics()), record["settings"]["phase"]),
         time=_time(record["timing"] or {}),
         evidence=evidence,
-        confusion=evidence and Confusion(evidence["confusion"], record["classes"]),
+        confusion=Confusion(shown["confusion"], record["classes"]) if single else None,
+        scatter=charts.scatter(shown["points"], "True", "Predicted") if "points" in shown else None,
         problems=_problems(record, evidence),
         settings=list(flattened(record["settings"])),
     ).encode()
+
+
+def _headline(result: Mapping[str, Any]) -> dict[str, str]:
+    name, interval = main_metric(result), interval_of(result)
+    return {
+        "name": METRIC_NAMES[name],
+        "value": format_score(name, result[name], interval),
+        "interval": format_interval(name, interval) if interval else "",
+    }
 
 
 def flattened(settings: Any, name: str = "") -> Iterator[tuple[str, str]]:
@@ -77,9 +93,13 @@ def _curves(rows: Sequence[dict[str, Any]], phases: Sequence[PhaseRecord]) -> li
     drawn = [
         chart("Loss", lines("loss"), may_log=True),
         chart("Accuracy", lines("accuracy"), lambda share: f"{100 * share:g}%"),
+        chart("mAP", lines("map")),
+        chart("MAE", lines("mae"), from_zero=True),
         chart("Learning rate", lines("rate"), from_zero=True),
     ]
-    if all(phase["inputs"] == "pixels" for phase in phases):  # Stored features would flatter it.
+    if all(
+        phase["inputs"] == "pixels" for phase in phases
+    ):  # Steps on features are not comparable.
         speed = lines("images_per_s")[:1]
         drawn.append(chart("Images a second, mean so far", speed, _short, from_zero=True))
     return [figure for figure in drawn if figure]
@@ -119,7 +139,7 @@ def _problems(record: RunRecord, evidence: dict[str, Any] | None) -> list[str]:
         pair for pair in zip(evidence["trained_on"], record["classes"], strict=True) if pair[0]
     ]
     (fewest, rare), (most, common) = min(sizes), max(sizes)
-    if most >= UNEVEN_RATIO * fewest:
+    if "confusion" in evidence and most >= UNEVEN_RATIO * fewest:
         found.append(
             f"The classes are uneven: {common} has {most:,} training images and {rare} has "
             f"{fewest:,}. Judge the model by each class's recall, not by its accuracy."

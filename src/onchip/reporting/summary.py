@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import cast
 
-from onchip.core.text import duration, flops
+from onchip.core.text import duration, first_few, flops
 from onchip.runs.record import Cost, HardwareRecord, RunRecord
+from onchip.runs.scores import format_loss, score_line
 
 ACTIVITIES = {
     "startup_s": "start-up",
@@ -18,6 +19,7 @@ ACTIVITIES = {
     "saving_s": "saving",
     "reporting_s": "reporting",
 }
+VERDICTS = {"confirmed": "confirmed", "unwitnessed": "unverified", "contradicted": "contradicted"}
 
 
 def result_line(record: RunRecord) -> str:
@@ -27,10 +29,19 @@ def result_line(record: RunRecord) -> str:
     steps = f"after {record['steps']:,} steps"
     if result["step"] != record["steps"]:
         steps = f"at the best of {record['steps']:,} steps, {result['step']:,}"
-    return (
-        f"{result['accuracy']:.2%} accuracy on {result['count']:,} {result['split']} images "
-        f"(loss {result['loss']:.4f}), {steps}"
-    )
+    loss = f"Loss {format_loss(result['loss'])}"
+    if result.get("calibrated"):
+        loss += " with calibrated confidences, so it differs from the losses during training"
+    return f"{score_line(result)} on {result['count']:,} {result['split']} images, {steps}. {loss}."
+
+
+def describe_classes(record: RunRecord) -> str:
+    """What the model predicts, with the first names."""
+    names = record["classes"]
+    if record.get("task") == "number":
+        return f"the number {names[0]!r}"
+    kind = "labels, several an image" if record.get("task") == "multi" else "classes"
+    return f"{len(names):,} {kind} ({first_few(names)})"
 
 
 def receipt_rows(record: RunRecord) -> list[tuple[str, str]]:
@@ -41,7 +52,7 @@ def receipt_rows(record: RunRecord) -> list[tuple[str, str]]:
     parts = (f"{name} {timing[key]:.1f}" for key, name in ACTIVITIES.items())
     rows = [
         ("Ran on", hardware(receipt)),
-        ("Verdict", f"{receipt['verdict']}. {receipt['reason']}"),
+        ("Hardware", f"{VERDICTS[receipt['verdict']]}. {receipt['reason']}"),
         ("Time", f"{duration(timing['total_s'])}: {', '.join(parts)}"),
     ]
     if receipt["images_per_s"] and receipt["flops_per_s"] is not None:
@@ -55,7 +66,7 @@ def receipt_rows(record: RunRecord) -> list[tuple[str, str]]:
         for number, attempt in enumerate(receipt["stretches"], start=1):
             steps = f"steps {attempt['first_step']:,} to {attempt['last_step']:,}"
             spent = duration(sum(cast(Mapping[str, float], attempt["seconds"]).values()))
-            text = f"{steps} in {spent} on {hardware(attempt)}; {attempt['verdict']}"
+            text = f"{steps} in {spent} on {hardware(attempt)}; {VERDICTS[attempt['verdict']]}"
             if (usd := attempt.get("usd_per_hour")) is not None:
                 text += f"; {hourly(usd)}"
             rows.append((f"Attempt {number}", text))

@@ -26,7 +26,7 @@ INPUTS_SHOWN = 32
 # Histograms before the last may take this many seconds, and this share of the run.
 FREE_SECONDS, SHARE_OF_RUN = 0.5, 0.01
 COMPILE_SECONDS_A_WEIGHT = 0.02
-"""A rough price of the visualizer's program, which grows with the number of layers."""
+"""The rough compile time of the visualizer's program, which grows with the number of layers."""
 
 
 class TensorBoardLogger(Callback):
@@ -43,9 +43,8 @@ class TensorBoardLogger(Callback):
         self._files: dict[str, EventFile] = {}
         self._closing = contextlib.ExitStack()
         self._resumed_at = self._snapshots = 0
-        self._on_pixels = self._inputs_due = self._visualizer_ready = self._visualizer_failed = (
-            False
-        )
+        self._on_pixels = self._inputs_due = False
+        self._visualizer_ready = self._visualizer_failed = False
 
     def on_phase_start(self, phase: PhaseInfo) -> None:
         self._on_pixels = phase.inputs == "pixels"
@@ -111,16 +110,17 @@ class TensorBoardLogger(Callback):
             changing = "" if self._on_pixels else f"{setup.network.classifier}."
             names = (name for name in params if name.startswith(changing))
             self._files["train"].write(step, *(histogram(f"weights/{n}", params[n]) for n in names))
-        price = 0 if self._visualizer_ready else COMPILE_SECONDS_A_WEIGHT * len(params)
+        compile_s = 0 if self._visualizer_ready else COMPILE_SECONDS_A_WEIGHT * len(params)
         if not self._visualizer_failed and (
-            last or (self._on_pixels and price < self._seconds_left())
+            last or (self._on_pixels and compile_s < self._seconds_left())
         ):
             self._activations(step, weights)
 
     def _activations(self, step: int, weights: tuple[Weights, Weights]) -> None:
         pixels = _some(self._setup.stores[self._setup.monitored_split], self._visualizer.batch)
         try:
-            seen = self._visualizer.look(weights, pixels, np.zeros(len(pixels), int)).activations
+            directions = np.zeros((len(pixels), len(self._setup.card.classes)))
+            seen = self._visualizer.run(weights, pixels, directions).activations
         except Exception as error:  # A user's own module may have no kernel for the CPU.
             notes.warn(f"TensorBoard gets no activations: {type(error).__name__}: {error!s:.200}")
             self._visualizer_failed = True
@@ -147,7 +147,7 @@ def _scalars(event: TrainMetrics | EvalMetrics) -> Iterator[event_file.Value]:
 def _settings(record: RunRecord) -> tuple[event_file.Value, ...]:
     settings: Any = record["settings"]
     phase = settings["phase"][-1]
-    chief: dict[str, Any] = {
+    main: dict[str, Any] = {
         "recipe": record["recipe"],
         "data": record["data"]["source"],
         "model": record["model"]["architecture"],
@@ -156,14 +156,14 @@ def _settings(record: RunRecord) -> tuple[event_file.Value, ...]:
         "batch_size": phase["batch_size"],
         "seed": settings["seed"],
     }
-    rows = (chief | dict(flattened(settings))).items()
+    rows = (main | dict(flattened(settings))).items()
     table = "".join(f"| {_literal(name)} | {_literal(value)} |\n" for name, value in rows)
     return (
         event_file.markdown("settings", f"| setting | value |\n| --- | --- |\n{table}"),
-        event_file.hyperparameters(chief),
+        event_file.hyperparameters(main),
     )
 
 
 def _literal(value: object) -> str:
-    """As Markdown that means nothing but its own text."""
+    """Escaped for Markdown."""
     return re.sub(r"[\\`*_\[\]|\n]", lambda found: f"&#{ord(found[0])};", html.escape(str(value)))

@@ -1,4 +1,4 @@
-"""Looks inside a model: its activations, and where in an image it found its answer.
+"""A model's activations, and heat maps of where in an image its answer came from.
 
 One small program serves both. It runs on this host's CPU from host copies of the weights, so it
 takes no accelerator's memory and needs no other host.
@@ -22,15 +22,15 @@ BATCH, HEAVY_BATCH, HEAVY_FLOPS = 12, 2, 1e9
 """Images a pass, for networks below and above so many operations an image."""
 PLAIN_FLOPS = 1e8
 """Above so many operations an image, plain gradients take longer to run than others to compile."""
-POOLED = ("resnet", "inception", "vit")
-"""Architectures whose classifier can be applied to each place of the last feature map."""
+POOLED = ("resnet", "inception", "vit", "mobilenet", "efficientnet", "convnext")
+"""Architectures whose classifier can be applied to each position of the last feature map."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Activations:
     activations: dict[str, np.ndarray]
     heat: np.ndarray
-    """[images, rows, columns]: how much each place spoke for the class asked about."""
+    """[images, rows, columns]: how much each position raised the weighted logits."""
 
 
 class Visualizer:
@@ -42,15 +42,13 @@ class Visualizer:
     def batch(self) -> int:
         return BATCH if self._setup.forward_flops < HEAVY_FLOPS else HEAVY_BATCH
 
-    def look(
-        self, weights: tuple[Weights, Weights], pixels: np.ndarray, classes: np.ndarray
+    def run(
+        self, weights: tuple[Weights, Weights], pixels: np.ndarray, directions: np.ndarray
     ) -> Activations:
-        """For one to `batch` pictures, and a class for each."""
+        """For one to `batch` images. Each has a direction, by which its logits are weighted."""
         count, rows = len(pixels), np.arange(self.batch) % len(pixels)
-        # Raising all logits alike changes no answer, so a class is measured against the others.
-        wanted = np.arange(len(self._setup.card.classes)) == classes[rows, None]
-        direction = (wanted - wanted.mean(-1, keepdims=True)).astype(np.float32)
-        arguments = jax.device_put((weights, pixels[rows], direction), self._device())
+        arguments = weights, pixels[rows], directions[rows].astype(np.float32)
+        arguments = jax.device_put(arguments, self._device())
         activations, heat = jax.tree.map(lambda x: np.asarray(x)[:count], self._program(*arguments))
         if self.by_gradient:
             # Gradient times input, with the picture's median shade as the input's zero.
@@ -68,13 +66,13 @@ class Visualizer:
         # Left unoptimised: for a few images, compiling is what takes the time.
         tuned = self.by_gradient and self._setup.forward_flops > PLAIN_FLOPS
         compute = Compute(self._device().platform, plain=not tuned, alone=True)
-        look = functools.partial(
-            _look, self._setup.network_for(compute), self._setup, self.by_gradient
+        forward = functools.partial(
+            _activations_and_heat, self._setup.network_for(compute), self._setup, self.by_gradient
         )
-        return jax.jit(look, compiler_options={"xla_backend_optimization_level": 0})
+        return jax.jit(forward, compiler_options={"xla_backend_optimization_level": 0})
 
 
-def _look(
+def _activations_and_heat(
     network: Network,
     setup: TrainSetup,
     by_gradient: bool,

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onchip.core.errors import InputError
 from onchip.core.notes import warn
 from onchip.runs import formats, mirror, model
@@ -20,6 +22,7 @@ MODEL = "model.safetensors"
 CARD = "model.json"
 METRICS = "metrics.jsonl"
 SPLITS = "splits.safetensors"
+SCORES = "scores.safetensors"
 CHECKPOINTS = "checkpoints"
 ENTRIES = (
     RECORD,
@@ -27,6 +30,7 @@ ENTRIES = (
     CARD,
     METRICS,
     SPLITS,
+    SCORES,
     CHECKPOINTS,
     "report.html",
     "report.json",
@@ -72,7 +76,9 @@ class RunFolder:
 
     def as_result(self, record: RunRecord) -> dict[str, Any]:
         """`record` as `train` returns it: what `run.json` holds, and where that is."""
-        return formats.load_json(formats.dump_json({**record, "path": self.location}), RECORD)
+        return formats.load_json(
+            formats.dump_json({"task": "single", **record, "path": self.location}), RECORD
+        )
 
     def model(self) -> Model:
         if not (self.path / MODEL).is_file() and (status := self.record()["status"]) != "finished":
@@ -88,6 +94,19 @@ class RunFolder:
         if "train" not in ids:
             raise InputError(f"{self._shown(SPLITS)} holds no splits.", formats.RESTORE)
         return ids
+
+    def scores(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The ids of the images that the result is over, and each one's score.
+
+        A score is 1 or 0 for accuracy, and the absolute error for a number. None for several
+        labels, for an unfinished run, and for one that was trained before scores were stored.
+        """
+        if not (self.path / SCORES).is_file():
+            return None
+        stored = formats.read_tensors(self.path / SCORES)[1]
+        if stored.keys() != {"ids", "scores"}:
+            raise InputError(f"{self._shown(SCORES)} holds no scores.", formats.RESTORE)
+        return stored["ids"], stored["scores"]
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         """The rows that are whole. Damaged ones are named."""

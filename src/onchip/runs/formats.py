@@ -14,7 +14,13 @@ import xxhash
 from onchip.core.errors import InputError
 
 FORMAT = 1
+NEWEST_FORMAT = 2
+"""Format 2 adds the tasks other than one label an image. A file has the lowest that holds it."""
 RESTORE = "Restore it from a copy."
+
+
+def format_for(task: str) -> int:
+    return FORMAT if task == "single" else NEWEST_FORMAT
 
 
 def dump_json(document: Mapping[str, Any], indent: int | None = 2) -> bytes:
@@ -24,7 +30,7 @@ def dump_json(document: Mapping[str, Any], indent: int | None = 2) -> bytes:
 
 
 def parse_json(raw: bytes | str) -> Any:
-    """JSON that could be written again: NaN and infinity raise ValueError, like any other flaw."""
+    """JSON that could be written again: NaN and infinity raise ValueError, as bad syntax does."""
     try:
         return json.loads(raw, parse_float=_finite, parse_constant=_finite)
     except RecursionError:
@@ -45,23 +51,23 @@ def load_json(raw: bytes | str, where: str) -> dict[str, Any]:
         document = None
     if not isinstance(document, dict) or type(document.get("format")) is not int:
         raise InputError(f"{where} is damaged, or onchip did not write it.", RESTORE)
-    if document["format"] > FORMAT:
+    if document["format"] > NEWEST_FORMAT:
         raise NewerFormat(
-            f"{where} has format {document['format']}; this onchip reads up to {FORMAT}.",
+            f"{where} has format {document['format']}; this onchip reads up to {NEWEST_FORMAT}.",
             "Upgrade onchip.",
         )
     return document
 
 
 class NewerFormat(InputError):
-    """The file is sound, but a later release wrote it."""
+    """The file is intact, but a later release wrote it."""
 
 
 Tensors = dict[str, np.ndarray]
 
 
 def encode_tensors(header: dict[str, Any], tensors: Tensors) -> bytes:
-    # Safetensors writes an array's memory as it lies, whatever its strides.
+    # Safetensors writes an array's memory as it is laid out, whatever its strides.
     tensors = {name: np.asarray(value, order="C") for name, value in tensors.items()}
     text = dump_json(header, indent=None).decode()
     # One metadata entry, because safetensors stores several in a random order.
@@ -89,7 +95,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], Tensors]:
         raise InputError(
             f"{path} is damaged or is not a safetensors file ({error}).", RESTORE
         ) from None
-    # Before the version, so that a flipped bit cannot pass for a later release's file.
+    # Before the version, so that a flipped bit cannot be mistaken for a later release's file.
     if not intact:
         raise InputError(f"{path} is damaged: its checksum is wrong.", RESTORE)
     return load_json(text, str(path)), tensors
@@ -108,7 +114,7 @@ def add_prefix(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def strip_prefix(prefix: str, tensors: Tensors) -> Tensors:
-    """The inverse of `prefixed`."""
+    """The inverse of `add_prefix`."""
     start = f"{prefix}/"
     return {name[len(start) :]: value for name, value in tensors.items() if name.startswith(start)}
 

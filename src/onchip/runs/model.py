@@ -4,8 +4,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from onchip.core.errors import InputError
-from onchip.core.images import ImageClass, Preprocess
+from onchip.core.images import ImageClass, Preprocess, TaskName
 from onchip.core.validation import from_dict, require
 from onchip.runs import formats
 
@@ -30,16 +32,50 @@ class ModelCard:
     preprocess: Preprocess
     temperature: float = 1.0
     """Logits are divided by this before they become confidences."""
+    task: TaskName = "single"
+    """For a number, `classes` has one entry, which names it."""
+    thresholds: tuple[float, ...] | None = None
+    """For several labels: the probability from which each is predicted. By default 0.5."""
+    value_mean: float = 0.0
+    value_std: float = 1.0
+    """A number is the network's output times `value_std`, plus `value_mean`."""
 
     def __post_init__(self) -> None:
         count = len(self.classes)
-        require(count != 1, "the number of classes", count, "at least 2")
+        if self.task == "single":
+            require(count != 1, "the number of classes", count, "at least 2")
+        else:
+            require(self.head == "logits", f"the head for --task {self.task}", self.head, "logits")
+        require(self.task != "number" or count <= 1, "a number's class count", count, "1")
+        require(self.value_std > 0, "value_std", self.value_std, "above 0")
+        if self.thresholds is not None:
+            require(len(self.thresholds) == count, "thresholds", self.thresholds, "one a class")
         require(self.head != "sigmoid" or count == 2, "a sigmoid's class count", count, "2")
         require(self.temperature > 0, "temperature", self.temperature, "above 0")
 
     @property
     def outputs(self) -> int:
         return 1 if self.head == "sigmoid" else len(self.classes)
+
+    def stored(self) -> dict[str, Any]:
+        """The card as files hold it. With one label an image it has format 1's keys only."""
+        values = dataclasses.asdict(self)
+        if self.task == "single":
+            for key in ("task", "thresholds", "value_mean", "value_std"):
+                del values[key]
+        return values
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """Features of training images, against which `inference/unknown.py` measures an image."""
+
+    features: np.ndarray
+    """int8 (images, features). Only each row's direction matters."""
+    centre: np.ndarray
+    """float32 (features,), which is subtracted from features before they are compared."""
+    threshold: float
+    """An image is unknown if its cosine distance to every row is above this."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +85,17 @@ class Model:
     """What the optimiser changes."""
     state: Weights
     """What the forward pass changes, such as BatchNorm statistics."""
+    reference: Reference | None = None
+    """None if the model cannot tell unknown images."""
 
 
 def encode_model(model: Model) -> bytes:
     weights = formats.add_prefix("params", model.params) | formats.add_prefix("state", model.state)
-    return formats.encode_tensors({"card": dataclasses.asdict(model.card)}, weights)
+    header = {"format": formats.format_for(model.card.task), "card": model.card.stored()}
+    if reference := model.reference:
+        header["unknown_threshold"] = reference.threshold
+        weights |= {"reference/features": reference.features, "reference/centre": reference.centre}
+    return formats.encode_tensors(header, weights)
 
 
 def read_model(path: Path) -> Model:
@@ -61,6 +103,8 @@ def read_model(path: Path) -> Model:
     if "card" not in header:
         raise InputError(f"{path} is not a model.", "Give a run folder or its model.safetensors.")
     card = from_dict(ModelCard, header["card"], str(path))
-    return Model(
-        card, formats.strip_prefix("params", weights), formats.strip_prefix("state", weights)
+    params, state, stored = (
+        formats.strip_prefix(p, weights) for p in ("params", "state", "reference")
     )
+    reference = Reference(**stored, threshold=header["unknown_threshold"]) if stored else None
+    return Model(card, params, state, reference)

@@ -1,21 +1,36 @@
 """The types of `run.json` and `metrics.jsonl`, which also check those files when they are read.
 
-Keys that are not named here are let through.
+Keys that are not named here are accepted unchecked.
 """
 
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from onchip.core.errors import InputError
+from onchip.core.images import TaskName
 from onchip.core.validation import convert, require
 from onchip.runs import formats
+from onchip.runs.scores import METRIC_NAMES, Interval
+
+MAIN_METRICS = {"single": "accuracy", "multi": "map", "number": "mae"}
 
 
 class ResultRecord(TypedDict):
+    """It has one of `accuracy`, `map` and `mae`, by the run's task."""
+
     split: str
-    accuracy: float
+    accuracy: NotRequired[float]
+    map: NotRequired[float]
+    precision: NotRequired[float]
+    recall: NotRequired[float]
+    f1: NotRequired[float]
+    mae: NotRequired[float]
+    r2: NotRequired[float]
+    baseline_mae: NotRequired[float]
+    interval: NotRequired[Interval]
     loss: float
     count: int
     step: int
+    calibrated: NotRequired[bool]
 
 
 class Seconds(TypedDict):
@@ -96,6 +111,7 @@ class DataRecord(TypedDict):
     test: int
     skipped: list[SkippedFile]
     fingerprint: str
+    reading: NotRequired[list[str]]
 
 
 class ModelRecord(TypedDict):
@@ -119,6 +135,9 @@ class Settings(TypedDict):
 
 
 class RunRecord(TypedDict):
+    format: NotRequired[int]
+    task: NotRequired[TaskName]
+    """Runs that lack it have one label an image."""
     status: Literal["running", "interrupted", "failed", "finished"]
     started: str
     recipe: str
@@ -146,7 +165,10 @@ class MetricsRow(TypedDict):
     step: int
     epoch: float
     loss: float
-    accuracy: float
+    accuracy: NotRequired[float]
+    label_accuracy: NotRequired[float]
+    map: NotRequired[float]
+    mae: NotRequired[float]
     seconds: float
 
 
@@ -160,24 +182,30 @@ def checked_record(raw: bytes, where: str) -> RunRecord:
     record = formats.load_json(raw, where)
     try:
         convert(RunRecord, record, "it")
-        _check_sense(record)
+        _check_values(record)
     except InputError as error:
         cause = error.cause.removeprefix("it: ")
         raise InputError(f"{where} is damaged: {cause}", formats.RESTORE) from None
     return cast(RunRecord, record)
 
 
-def _check_sense(record: dict[str, Any]) -> None:
+def _check_values(record: dict[str, Any]) -> None:
     """The values that readers divide by, index into or take for granted."""
     result, receipt, timing = record["result"], record["receipt"], record["timing"]
+    task = record.get("task", "single")
     for key in ("result", "receipt") if record["status"] == "finished" else ():
         require(record[key] is not None, f"a finished run's {key}", None, "a table")
     if result:
-        require(0 <= result["accuracy"] <= 1, "the accuracy", result["accuracy"], "from 0 to 1")
+        name = MAIN_METRICS[task]
+        if name not in result:
+            raise InputError(f"result lacks the key {name!r}.")
+        require(result[name] >= 0, f"the {METRIC_NAMES[name]}", result[name], "at least 0")
+        require(result.get("accuracy", 0) <= 1, "the accuracy", result[name], "from 0 to 1")
         require(result["count"] > 0, "result: count", result["count"], "above 0")
     require(bool(record["settings"]["phase"]), "settings: phase", [], "a list of phases")
     classes = record["classes"]
-    require(len(classes) >= 2, "classes", classes, "a list of at least two names")
+    least = 2 if task == "single" else 1
+    require(len(classes) >= least, "classes", classes, f"a list of at least {least} names")
     _check_durations({key: value for key, value in timing.items() if key != "images_per_s"})
     for spent in (*record.get("false_starts", ()), *(receipt["stretches"] if receipt else ())):
         _check_spent(spent)
@@ -211,4 +239,5 @@ def checked_row(line: bytes) -> dict[str, Any]:
     """One line of `metrics.jsonl`. Raises ValueError if it is damaged."""
     row = convert(MetricsRow, formats.parse_json(line), "the row")
     require(0 <= row["seconds"] < 1e12, "seconds", row["seconds"], "a number of seconds")
+    require(not row.keys().isdisjoint({*METRIC_NAMES, "label_accuracy"}), "a score", None, "given")
     return convert(TrainingRow, row, "the row") if row["split"] == "train" else row

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
+from onchip.core.cache import use
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir, sync, write_whole
 from onchip.runs import folder, formats
@@ -40,7 +42,11 @@ class RunWriter(RunFolder):
 
     def write_model(self, model: Model) -> None:
         self.write(folder.MODEL, encode_model(model))
-        self.write(folder.CARD, formats.dump_json(dataclasses.asdict(model.card)))
+        card = {"format": formats.format_for(model.card.task), **model.card.stored()}
+        self.write(folder.CARD, formats.dump_json(card))
+
+    def write_scores(self, ids: np.ndarray, scores: np.ndarray) -> None:
+        self.write(folder.SCORES, formats.encode_tensors({}, {"ids": ids, "scores": scores}))
 
     def write_splits(self, ids: formats.Tensors) -> None:
         self.write(folder.SPLITS, formats.encode_tensors({}, ids))
@@ -142,7 +148,7 @@ def _in_bucket(bucket: Bucket, resume: bool, stack: contextlib.ExitStack) -> Run
         tops = {name.partition("/")[0] for name in bucket.listing()}
         _check_free(bucket.address, tops.__contains__, resume)
     home = cache_folder_for(bucket, cache_dir() / "working")
-    home.mkdir(parents=True, exist_ok=True)
+    use(home).mkdir(parents=True, exist_ok=True)
     stack.enter_context(_locked(home))
     mirror = Mirror(bucket, home)
     stack.enter_context(mirror.opened())

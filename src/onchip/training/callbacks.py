@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from onchip.core.progress import LINE_EVERY_S, ProgressBar
 from onchip.core.text import duration
+from onchip.runs.scores import METRIC_NAMES, format_loss, format_score
 
 if TYPE_CHECKING:
     from onchip.runs.model import Model, Variables
@@ -140,5 +141,8 @@ class ProgressCallback(Callback):
 
 
 def _figures(now: TrainMetrics | EvalMetrics) -> str:
-    scores = (f"{name} {value:.2%}" for name, value in now.metrics.items())
-    return "  ".join([f"loss {now.loss:.4f}", *scores])
+    scores = (
+        f"{METRIC_NAMES.get(name, name.replace('_', ' '))} {format_score(name, value)}"
+        for name, value in list(now.metrics.items())[:1]  # The main one comes first.
+    )
+    return "  ".join([f"loss {format_loss(now.loss)}", *scores])

@@ -49,13 +49,14 @@ class Objective:
 
     def constants(self, labels: np.ndarray) -> dict[str, Any]:
         """The arrays to keep on the devices for a phase that trains on `labels`."""
-        return {"balance": self.task.balance(labels)} if self.settings.balance else {}
+        balance = self.task.balance(labels) if self.settings.balance else None
+        return {} if balance is None else {"balance": balance}
 
     def weights(self, constants: dict[str, Any], labels: jax.Array, valid: jax.Array) -> jax.Array:
         """Each example's share of the loss, for a whole batch."""
         weights = valid / jnp.maximum(1, valid.sum())
         if "balance" in constants:
-            weights *= self.task.example_weights(constants["balance"], labels)
+            weights *= constants["balance"][labels]
         return weights
 
     def loss(
@@ -89,9 +90,8 @@ class Objective:
         if self.loss_fn is None:
             losses = self.task.losses(logits, batch.labels, self.settings.label_smoothing)
         else:
-            losses = call_user_function(
-                "loss", self.loss_fn, logits, batch.labels, logits.shape[:1]
-            )
+            labels = self.task.labels_for_loss(batch.labels)
+            losses = call_user_function("loss", self.loss_fn, logits, labels, logits.shape[:1])
         return (batch.weights * losses).sum()
 
 

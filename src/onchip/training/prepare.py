@@ -10,8 +10,9 @@ import numpy as np
 from onchip.config import IN_MEMORY, TrainConfig
 from onchip.core.errors import InputError, suggest
 from onchip.core.files import cache_root
-from onchip.core.images import ImageClass, Preprocess
+from onchip.core.images import Preprocess
 from onchip.core.notes import note, say, warn
+from onchip.core.text import first_few
 from onchip.core.validation import from_dict
 from onchip.data.dataset import Dataset
 from onchip.data.prepare import Prepared, prepare
@@ -25,6 +26,7 @@ from onchip.recipes import load, resolve
 from onchip.recipes.recipe import Input, ModelChoice, Recipe
 from onchip.runs.model import Model, ModelCard
 from onchip.runs.record import RunRecord
+from onchip.tasks import TASKS, task_of
 from onchip.training.context import Clock
 from onchip.training.setup import TrainSetup
 
@@ -62,14 +64,19 @@ def build_setup(
         target = _devices_that_divide(target, recipe, config.accumulate)
     else:
         name = config.recipe_name or _choose_recipe(dataset, config, init_model, target)
-        recipe = _resolve(load.load(config.recipe or name), config, init_model, target)
+        recipe = _for_task(load.load(config.recipe or name), dataset, config)
+        recipe = _resolve(recipe, config, init_model, target)
     if recipe.model.pretrained and not init_model:
         init_model = load_model(recipe.model.pretrained)
     inherited = init_model.model.card.preprocess if init_model else None
+    if inherited and TASKS[dataset.task].whole_image:
+        inherited = dataclasses.replace(inherited, fit="squash", crop_fraction=1.0)
     preprocess = resolve.preprocess_for(recipe.input, dataset.image_shape, inherited)
     with clock.doing("data"):
         prepared = _prepare(prepare, dataset, preprocess, recipe, config)
-    card, start = _model(recipe, prepared.classes, preprocess, init_model)
+    card, start = _model(recipe, prepared, preprocess, init_model)
+    if init_model and not config.from_scratch:
+        _warn_of_dropped_classes(init_model, card, config)
     setup = TrainSetup(
         config=config,
         recipe_name=name,
@@ -83,13 +90,21 @@ def build_setup(
     if any(phase.inputs == "features" for phase in recipe.phase):
         with clock.doing("data"):
             setup.plain_stores  # noqa: B018 (decodes them now, before the run's folder is written)
+    if not earlier:
+        _explain_unused_flags(setup)
     return setup
 
 
-def _open(data: Any, config: TrainConfig) -> Dataset:
+def _open(data: Any, config: TrainConfig, task: str | None = None) -> Dataset:
     if isinstance(data, Dataset):
         return data
-    return open_data(data, classes=config.classes, cache=cache_root(config.cache))
+    return open_data(
+        data,
+        classes=config.classes,
+        task=config.task or task,
+        label=config.label,
+        cache=cache_root(config.cache),
+    )
 
 
 def _load_init_model(
@@ -135,7 +150,7 @@ def with_imported_weights(setup: TrainSetup) -> TrainSetup:
     if (loaded := _load_init_model(config, lambda: _open(config.data, config))) is None:
         raise InputError("The run has no checkpoint yet.", "Pass its Keras model again as model=.")
     return dataclasses.replace(
-        setup, start=_model(setup.recipe, card.classes, card.preprocess, loaded)[1]
+        setup, start=_model(setup.recipe, setup.data, card.preprocess, loaded)[1]
     )
 
 
@@ -157,10 +172,23 @@ def _choose_recipe(
     return name
 
 
+def _for_task(recipe: Recipe, dataset: Dataset, config: TrainConfig) -> Recipe:
+    """Built-in recipes are written for one label an image. The user's own are followed as given."""
+    task = TASKS[dataset.task]
+    if task.always_calibrate:
+        validation = dataclasses.replace(recipe.validation, calibrate=True)
+        recipe = dataclasses.replace(recipe, validation=validation)
+    if config.recipe_values is not None or not task.whole_image:
+        return recipe
+    whole = dataclasses.replace(recipe.input, fit="squash", crop_fraction=1.0)
+    return dataclasses.replace(recipe, input=whole, augment=task.adapt(recipe.augment))
+
+
 def _resolve(
     recipe: Recipe, config: TrainConfig, init_model: LoadedModel | None, target: Target
 ) -> Recipe:
     """The recipe with every flag and automatic choice written into it."""
+    full_size = recipe.input.size
     recipe = resolve.apply_config(recipe, config, target.platform)
     if config.loss and any(phase.loss.label_smoothing for phase in recipe.phase):
         note("The recipe's label_smoothing is not applied, because loss= replaces its loss.")
@@ -178,6 +206,11 @@ def _resolve(
         )
     if config.image_size is not None:
         wanted = dataclasses.replace(wanted, size=config.image_size)
+    elif wanted.size and full_size and wanted.size < full_size:
+        note(
+            f"On a CPU the model sees images at {wanted.size} pixels, not {full_size}, to save "
+            f"time. If small details matter, add --image-size {full_size}."
+        )
     recipe = dataclasses.replace(recipe, model=model, input=wanted)
     return resolve.round_batch_sizes(recipe, len(target.devices), config.accumulate)
 
@@ -218,7 +251,11 @@ def _prepare(
     config: TrainConfig,
 ) -> Prepared:
     validation = recipe.validation
-    val = config.val if isinstance(config.val, float | None) else _open(config.val, config)
+    val = (
+        config.val
+        if isinstance(config.val, float | None)
+        else _open(config.val, config, dataset.task)
+    )
     own = val is None and "val" not in dataset.splits and validation.fraction is not None
     return prepare(
         dataset,
@@ -235,24 +272,66 @@ def _prepare(
 
 
 def _model(
-    recipe: Recipe,
-    classes: tuple[ImageClass, ...],
-    preprocess: Preprocess,
-    init_model: LoadedModel | None,
+    recipe: Recipe, data: Prepared, preprocess: Preprocess, init_model: LoadedModel | None
 ) -> tuple[ModelCard, Model | None]:
-    if init_model:
-        card = dataclasses.replace(init_model.model.card, preprocess=preprocess, temperature=1.0)
-        start = with_classes(dataclasses.replace(init_model.model, card=card), classes, recipe.seed)
-        return start.card, start
-    choice = recipe.model
-    card = ModelCard(
-        architecture=str(choice.architecture),
-        options=choice.options,
-        head=choice.two_class_head if len(classes) == 2 else "logits",
-        classes=classes,
-        preprocess=preprocess,
-    )
-    return card, None
+    """The run's card, and the weights to start from if there are any."""
+    classes, labels = data.classes, data.stores["train"].labels
+    if not init_model:
+        choice, two_classes = recipe.model, data.task == "single" and len(classes) == 2
+        card = ModelCard(
+            architecture=str(choice.architecture),
+            options=choice.options,
+            head=choice.two_class_head if two_classes else "logits",
+            classes=classes,
+            preprocess=preprocess,
+            task=data.task,
+        )
+        return task_of(card).fit_card(labels), None
+    old = init_model.model
+    card = dataclasses.replace(old.card, preprocess=preprocess, temperature=1.0, thresholds=None)
+    if card.task != data.task:  # Its classifier's outputs mean something else, so none is kept.
+        head = "logits" if card.architecture != KERAS else card.head
+        card = dataclasses.replace(card, task=data.task, classes=(), head=head)
+    start = with_classes(Model(card, old.params, old.state), classes, recipe.seed)
+    if start.card.classes != card.classes:
+        start = dataclasses.replace(start, card=task_of(start.card).fit_card(labels))
+    return start.card, start
+
+
+def _warn_of_dropped_classes(init_model: LoadedModel, card: ModelCard, config: TrainConfig) -> None:
+    old, kept = init_model.model.card, {label.id for label in card.classes}
+    dropped = [label.name for label in old.classes if label.id not in kept]
+    # Pretrained weights are expected to lose their classes, of which the data then has none.
+    if (
+        dropped
+        and old.task == card.task != "number"
+        and (init_model.run or len(dropped) < len(old.classes) < 1000)
+    ):
+        source = f" ({init_model.run.record()['data']['source']})" if init_model.run else ""
+        warn(
+            f"The new model will not know {len(dropped):,} of the {len(old.classes):,} classes of "
+            f"{config.model_name or 'the given model'}, because the data has no images of them: "
+            f"{first_few(dropped)}. The result does not count them. To keep them, add their "
+            f"images from the earlier data{source} to this data."
+        )
+
+
+def _explain_unused_flags(setup: TrainSetup) -> None:
+    config, last = setup.config, setup.schedules[-1]
+    on_features = [phase.inputs == "features" for phase in setup.recipe.phase]
+    if config.epochs is not None and last.phase.min_steps == last.length:
+        epochs = last.epoch(last.first + last.length)
+        note(
+            f"--epochs {config.epochs:g} has no effect: the classifier is always fitted for at "
+            f"least {last.length:,} steps, which here are {epochs:,.0f} epochs. "
+            "To train the other layers for that many epochs, add --fine-tune."
+        )
+    if config.accumulate > 1 and all(on_features):
+        note("--accumulate has no effect while only the classifier is fitted.")
+    if config.fine_tune and all(on_features):
+        note("--fine-tune has no effect: this recipe has no phase that trains on pixels.")
+    if config.fine_tune is False and not any(on_features):
+        note("--no-fine-tune has no effect: this recipe has no phase that fits only a classifier.")
 
 
 def split_ids(setup: TrainSetup) -> dict[str, np.ndarray]:

@@ -45,6 +45,9 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 Attempt = dict[str, Any]
 """What one process did for a run. A resumed run has several."""
 
+ACCELERATOR_START_S = 60
+"""About how long an accelerator takes to start and to compile a first run."""
+
 ADVICE = {
     ("startup",): ("Starting up", "the run is too short for it to matter"),
     ("compile",): ("Compiling", "a repeat finds the programs in the cache"),
@@ -181,5 +184,9 @@ def bottleneck(one: Attempt) -> str:
     if part(*largest) > part("steps"):
         what, advice = ADVICE[largest]
         return f"{what} took {part(*largest):.0%} of the time: {advice}."
-    faster = "a GPU or TPU" if on_cpu else "a larger --batch-size or more chips"
-    return f"The steps' arithmetic took {part('steps'):.0%} of the time: {faster} would shorten it."
+    advice = "a larger --batch-size or more chips would shorten it"
+    if on_cpu and seconds["steps"] > ACCELERATOR_START_S:
+        advice = "a GPU or TPU would shorten it"
+    elif on_cpu:
+        advice = "the run is too short to gain from a GPU or TPU, which compiles for longer"
+    return f"The steps' arithmetic took {part('steps'):.0%} of the time: {advice}."

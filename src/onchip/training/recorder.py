@@ -16,6 +16,7 @@ from onchip.core.notes import warn
 from onchip.core.validation import to_dict
 from onchip.data.dataset import SPLITS
 from onchip.runs.folder import Checkpoint
+from onchip.runs.formats import format_for
 from onchip.runs.record import ModelRecord, RunRecord
 from onchip.runs.writer import RunWriter
 from onchip.training import receipt
@@ -32,6 +33,8 @@ def new_record(setup: TrainSetup) -> RunRecord:
     libraries = {library.__name__: library.__version__ for library in (onchip, jax, flax, optax)}
     train, val, test = (len(setup.stores.get(split, ())) for split in SPLITS)
     return {
+        "format": format_for(setup.card.task),
+        "task": setup.card.task,
         "status": "running",
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "recipe": setup.recipe_name,
@@ -47,10 +50,11 @@ def new_record(setup: TrainSetup) -> RunRecord:
             "test": test,
             "skipped": [],
             "fingerprint": data.fingerprint,
+            "reading": list(data.reading),
         },
         "classes": [label.name for label in setup.card.classes],
         "model": describe_model(setup),
-        "imported": to_dict(imported),
+        "imported": imported.stored() if imported else None,
         "notes": [],
         "arguments": setup.config.arguments,
         "recipe_file": setup.config.recipe_values,

@@ -141,7 +141,10 @@ class PhaseSetup:
     @functools.cached_property
     def evaluator(self) -> Evaluator:
         held_out = (source for split, source in self.sources.items() if split != "train")
-        return Evaluator(self.network, self.preprocess, self.setup.target, max(held_out, key=len))
+        largest = max(held_out, key=len)
+        return Evaluator(
+            self.network, self.preprocess, self.setup.target, largest, also_features=True
+        )
 
     def dispatch_lengths(self) -> list[int]:
         """The numbers of steps for which a program is compiled. The last is always 1."""
@@ -155,6 +158,17 @@ class PhaseSetup:
         length = min(LONG_DISPATCH, schedule.next_evaluation(schedule.first) - schedule.first)
         short = flops / len(target.devices) < SHORT_STEP_FLOPS[target.platform]
         return [length, 1] if short and length >= 4 else [1]
+
+    def total_flops(self) -> tuple[float, float]:
+        """The arithmetic of all the phase's steps, and of all its evaluations."""
+        setup, schedule = self.setup, self.schedule
+        if self.preprocess is None:
+            return 0, 0
+        steps = schedule.last - schedule.first
+        evaluations = 1 + steps // (schedule.next_evaluation(schedule.first) - schedule.first)
+        evaluated = evaluations * len(self.sources[setup.monitored_split])
+        trained = steps * schedule.phase.batch_size * TRAINING_PASSES
+        return trained * setup.forward_flops, evaluated * setup.forward_flops
 
     def lower(self, steps: int | None = None) -> jax.stages.Lowered:
         """The program for a dispatch of `steps` steps; by default the one that runs most."""

@@ -6,7 +6,7 @@ import errno
 import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,12 +17,13 @@ from onchip.core.errors import Interrupted, OnchipError
 from onchip.core.progress import waiting
 from onchip.data.batches import prefetch, to_device, to_host
 from onchip.distributed.sync import combine_reports
+from onchip.hardware.autotuning import compile_program
 from onchip.hardware.monitors import monitor_for
 from onchip.models.network import TRAINING_PASSES
 from onchip.runs.folder import Checkpoint
 from onchip.runs.formats import all_finite
 from onchip.runs.model import Model, Variables
-from onchip.tasks import EvalResult, Outputs, task_of
+from onchip.tasks import EvalResult, task_of
 from onchip.training import checkpoint, features
 from onchip.training.callbacks import Callback, EvalMetrics, PhaseInfo
 from onchip.training.checkpoint import Best, CheckpointWriter
@@ -31,6 +32,7 @@ from onchip.training.memory import explain_out_of_memory
 from onchip.training.metrics import Diverged, MetricsBuffer
 from onchip.training.receipt import DeviceUse, Speed
 from onchip.training.recorder import RunRecorder
+from onchip.training.result import final_model, outputs, summary, warn_of_problems
 from onchip.training.schedule import PhaseSchedule
 from onchip.training.setup import PhaseSetup, TrainSetup
 from onchip.training.signals import Stop
@@ -51,6 +53,8 @@ class Trainer:
     """On the devices."""
     step: int
     """How many steps have been dispatched, over the whole run."""
+    model: Model
+    """Set when training has ended."""
 
     def __init__(
         self,
@@ -94,11 +98,7 @@ class Trainer:
                         self._evaluate_after_stop(phase)
                         break
                 self.monitor.stop()
-                model, step = self._final_model(phase, variables)
-                if self.recorder:
-                    with self.clock.doing("saving"):
-                        self.recorder.run.write_model(model)
-                result = self._score(phase, model, step)
+                result = self._finish(phase, variables)
         except BaseException as failure:
             error = None if isinstance(failure, Stop) else str(failure)
             with contextlib.suppress(OSError):
@@ -106,10 +106,8 @@ class Trainer:
             if explained := self._explain(failure):
                 raise explained from failure
             raise
-        for callback in self.callbacks:
-            callback._on_result(model, result)
-        self._close(status="finished", error=None, result=self._summary(result, step))
-        return model
+        self._close(status="finished", error=None, result=result)
+        return self.model
 
     # Before a phase
 
@@ -164,8 +162,12 @@ class Trainer:
         pool = ThreadPoolExecutor(3, thread_name_prefix="onchip-compile")
         try:
             with self.clock.doing("compile"), waiting("compiling"):
-                steps = {n: pool.submit(phase.lower(n).compile) for n in phase.dispatch_lengths()}
-                evaluator = pool.submit(phase.evaluator.compile)
+                step_flops, evaluation_flops = phase.total_flops()
+                steps = {
+                    n: pool.submit(compile_program, phase.lower(n), setup.target, step_flops)
+                    for n in phase.dispatch_lengths()
+                }
+                evaluator = pool.submit(phase.evaluator.compile, evaluation_flops)
                 init = None if resumed else pool.submit(phase.step.lower_init().compile)
                 with self.clock.doing("data"):
                     phase.loader.load()
@@ -319,36 +321,33 @@ class Trainer:
 
     # After the last step
 
-    def _final_model(self, phase: PhaseSetup, variables: Variables) -> tuple[Model, int]:
-        """The best or the last weights, calibrated, and the step that they are from."""
-        step, card = self.step, self.setup.card
+    def _finish(self, phase: PhaseSetup, variables: Variables) -> dict[str, Any]:
+        """Save and score the best or the last weights, and return the record's result."""
+        setup, step = self.setup, self.step
         if self._best:
             step, variables = self._best.step, self._best.variables
         if not all_finite(variables[0] | variables[1]):
             raise Diverged("the weights were not finite", step, phase.schedule)
-        if self.setup.recipe.validation.calibrate:
-            with self.clock.doing("evaluation"):
-                card = self.setup.task.calibrate(self._outputs(phase, variables, "val"))
-        return Model(card, *variables), step
-
-    def _score(self, phase: PhaseSetup, model: Model, step: int) -> EvalResult:
-        setup = self.setup
-        same_scoring = model.card == setup.card and setup.result_split == setup.monitored_split
-        if self._latest and self._latest[0] == step and same_scoring:
-            return self._latest[1]
         with self.clock.doing("evaluation"):
-            outputs = self._outputs(phase, (model.params, model.state), setup.result_split)
-            return task_of(model.card).evaluate(outputs)
-
-    def _outputs(self, phase: PhaseSetup, variables: Variables, split: str) -> Iterator[Outputs]:
-        on_device = to_device(variables, self.setup.target.replicated)
-        return phase.evaluator.run(on_device, phase.sources[split])
-
-    def _summary(self, result: EvalResult, step: int) -> dict[str, Any]:
-        for warning in self.setup.task.warnings(result) if self.recorder else ():
-            notes.warn(warning)
-        scores = {**result.metrics, "loss": result.loss, "count": result.count}
-        return {"split": self.setup.result_split, **scores, "step": step}
+            self.model = model = final_model(phase, variables)
+        if self.recorder:
+            with self.clock.doing("saving"):
+                self.recorder.run.write_model(model)
+        task, latest = task_of(model.card), self._latest
+        same_scoring = model.card == setup.card and setup.result_split == setup.monitored_split
+        if latest and latest[0] == step and same_scoring:
+            result = latest[1]
+        else:
+            with self.clock.doing("evaluation"):
+                result = task.evaluate(outputs(phase, variables, setup.result_split))
+        if self.recorder:
+            warn_of_problems(phase, model, result, latest[1] if latest else result)
+            if (scores := task.image_scores(result)) is not None:
+                ids = setup.stores[setup.result_split].ids()
+                self.recorder.run.write_scores(ids[result.scored], scores[result.scored])
+        for callback in self.callbacks:
+            callback._on_result(model, result)
+        return summary(setup, model, result, step)
 
     def _close(self, **changes: Any) -> None:
         """Write the final record, with the monitor's verdict and what the other hosts found."""

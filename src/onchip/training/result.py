@@ -1,0 +1,133 @@
+"""After the last step: the model to save, with its calibration and reference, and its result."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from onchip.core import notes
+from onchip.core.text import first_few
+from onchip.data.batches import ExampleSource, to_device
+from onchip.data.skipped import Skipped
+from onchip.data.store import build_store
+from onchip.inference import unknown
+from onchip.runs.model import Model, Reference, Variables
+from onchip.runs.scores import format_loss
+from onchip.tasks import EvalResult, Outputs, task_of
+from onchip.tasks.base import ENOUGH_IMAGES, join
+from onchip.training.features import Features
+from onchip.training.setup import PhaseSetup, TrainSetup
+
+MAX_REFERENCE_IMAGES, MAX_THRESHOLD_IMAGES = 4096, 1024
+REFERENCE_SHARE, MIN_REFERENCE_IMAGES = 0.02, 512
+"""A reference that needs a forward pass has this share of the images trained on, or this many."""
+DIVERGED_RATIO = 20
+"""A loss this many times that of a model that knows nothing has diverged."""
+
+
+def outputs(phase: PhaseSetup, variables: Variables, split: str) -> Iterator[Outputs]:
+    """The logits of one split, for weights on the host."""
+    on_device = to_device(variables, phase.setup.target.replicated)
+    return phase.evaluator.run(on_device, phase.sources[split])
+
+
+def final_model(phase: PhaseSetup, variables: Variables) -> Model:
+    """The model to save: `variables`, calibrated if the recipe says so, with a reference."""
+    setup, card = phase.setup, phase.setup.card
+    if setup.recipe.validation.calibrate:
+        card = setup.task.calibrate(outputs(phase, variables, "val"))
+    return Model(card, *variables, reference=_reference(phase, variables))
+
+
+def _reference(phase: PhaseSetup, variables: Variables) -> Reference | None:
+    setup = phase.setup
+    train, held_out = setup.stores["train"], setup.stores[setup.monitored_split]
+    held_rows = _spread(held_out.labels, MAX_THRESHOLD_IMAGES)
+    stored = phase.sources["train"], phase.sources[setup.monitored_split]
+    if isinstance(stored[0], Features):
+        rows = _spread(train.labels, min(MAX_REFERENCE_IMAGES, unknown.capacity(*stored[0].shape)))
+        read = (
+            source.read(chosen) for source, chosen in zip(stored, (rows, held_rows), strict=True)
+        )
+        found = [values[valid] for values, _, _, valid in read]
+    elif count := phase.evaluator.feature_count:
+        trained = (phase.schedule.last - phase.schedule.first) * phase.schedule.phase.batch_size
+        wanted = max(MIN_REFERENCE_IMAGES, 4 * setup.card.outputs, int(REFERENCE_SHARE * trained))
+        rows = _spread(train.labels, min(wanted, MAX_REFERENCE_IMAGES, unknown.capacity(count)))
+        on_device = to_device(variables, setup.target.replicated)
+        sources = _plain_sample(setup, rows), held_out.take(held_rows)
+        joined = (join(phase.evaluator.run(on_device, source, "features")) for source in sources)
+        found = [values[valid].reshape(-1, count) for values, _, valid in joined]
+    else:
+        return None
+    usable = all(len(values) and np.isfinite(values).all() for values in found)
+    return unknown.build_reference(*found) if usable else None
+
+
+def _spread(labels: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` rows in ascending order, among which every class has some if it can."""
+    if len(labels) <= count:
+        return np.arange(len(labels))
+    keys = labels.argmax(-1) if labels.ndim == 2 else labels
+    order = np.argsort(keys, kind="stable")
+    _, first, sizes = np.unique(keys[order], return_index=True, return_counts=True)
+    if len(first) > count:
+        return np.sort(order[np.linspace(0, len(order) - 1, count, dtype=int)])
+    # Each class in turn gives one more row, in an order that spans the class.
+    rank = np.arange(len(order)) - np.repeat(first, sizes)
+    shuffled = np.lexsort((rank * 0.6180339887 % 1, keys[order]))
+    return np.sort(order[shuffled][np.argsort(rank, kind="stable")[:count]])
+
+
+def _plain_sample(setup: TrainSetup, rows: np.ndarray) -> ExampleSource:
+    """Some training images as a prediction sees them, without decoding all the others again."""
+    if any(phase.inputs == "features" for phase in setup.recipe.phase):
+        return setup.plain_stores["train"].take(rows)
+    sample = setup.stores["train"].take(rows)
+    if not setup.recipe.augment.crop_area:
+        return sample
+    skipped = Skipped(2 * len(rows) + 1, strict=False, training=False)
+    preprocess = setup.card.preprocess
+    return build_store(sample.examples, sample.rows, preprocess, cache=None, skipped=skipped).store
+
+
+def summary(setup: TrainSetup, model: Model, result: EvalResult, step: int) -> dict[str, Any]:
+    """The `result` of the run's record."""
+    return {
+        "split": setup.result_split,
+        **result.metrics,
+        "interval": task_of(model.card).interval(result),
+        "loss": result.loss,
+        "count": result.count,
+        "step": step,
+        "calibrated": model.card != setup.card,
+    }
+
+
+def warn_of_problems(
+    phase: PhaseSetup, model: Model, result: EvalResult, latest: EvalResult
+) -> None:
+    """Say what makes `result` less than it seems. `latest` is the last evaluation in training."""
+    setup, task = phase.setup, task_of(model.card)
+    rows = np.flatnonzero(latest.scored)[:256]
+    zeros = np.zeros((len(rows), len(setup.card.classes)), np.float32)
+    untrained = task.evaluate([Outputs(rows, latest.labels[rows], zeros, latest.valid[rows])]).loss
+    if latest.loss > DIVERGED_RATIO * max(untrained, 0.5):
+        lr = phase.schedule.phase.schedule.lr
+        notes.warn(
+            f"Training diverged: the last {setup.monitored_split} loss is "
+            f"{format_loss(latest.loss)}, where a model that knows nothing has {untrained:.2g}. "
+            f"The learning rate of {lr:g} is probably too high: lower --lr, or leave it out."
+        )
+    for warning in task.warnings(result):
+        notes.warn(warning)
+    if names := task.rare_classes(result):
+        notes.note(
+            f"These classes have under {ENOUGH_IMAGES} {setup.result_split} images, too few to "
+            f"judge the model on them: {first_few(names)}."
+        )
+    if model.card.thresholds and setup.result_split == "val":
+        notes.note(
+            "The thresholds were tuned on the same val images that are scored, so precision, "
+            "recall and F1 are a little high. mAP does not depend on thresholds."
+        )

@@ -1,0 +1,131 @@
+"""The tasks' scores, intervals and thresholds, against their definitions."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from onchip.core.images import ImageClass, Preprocess
+from onchip.inference import unknown
+from onchip.runs import scores
+from onchip.runs.model import ModelCard
+from onchip.tasks import Outputs, task_of
+from onchip.tasks.multi_label import average_precisions, best_thresholds
+
+
+def task(name, classes, **more):
+    classes = tuple(ImageClass.of(label) for label in classes)
+    preprocess = Preprocess(height=8, width=8, channels=1)
+    card = ModelCard(
+        architecture="stack", classes=classes, preprocess=preprocess, task=name, **more
+    )
+    return task_of(card)
+
+
+def outputs(logits, labels):
+    return [Outputs(np.arange(len(labels)), labels, logits, np.ones(len(labels), bool))]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_average_precision_is_the_mean_precision_at_each_true_image(seed):
+    rng = np.random.default_rng(seed)
+    values, true = rng.integers(0, 6, (30, 3)) / 5, rng.random((30, 3)) < 0.4
+    expected = [
+        np.mean([t[v >= cut].mean() for cut in v[t]]) for v, t in zip(values.T, true.T, strict=True)
+    ]
+    assert average_precisions(values, true, np.ones((1, 30)))[0] == pytest.approx(expected)
+
+
+def test_several_labels_leave_out_unlabelled_images_and_labels_that_no_image_has():
+    labels = np.array([[1, 0, 0], [0, 0, 0], [1, 1, 0], [-1, -1, -1]], np.int8)
+    logits = np.array([[2, -1, -3], [1, -2, -3], [-1, 3, -3], [9, 9, 9]], np.float32)
+    multi = task("multi", "abc")
+    result = multi.evaluate(outputs(logits, labels))
+    assert result.count == 3
+    assert result.metrics == pytest.approx(
+        {"map": (5 / 6 + 1) / 2, "precision": 0.75, "recall": 0.75, "f1": 0.75}
+    )
+    assert [row["average_precision"] for row in multi.details(result)["per_class"]][2] is None
+    assert [answer["labels"] for answer in multi.answers(logits[:3])] == [["a"], ["a"], ["b"]]
+
+
+def test_a_label_with_many_images_gets_its_own_threshold_and_one_with_none_the_shared_one():
+    true = np.zeros((400, 3), bool)
+    true[:200, :2] = True
+    probabilities = np.where(true, [0.3, 0.9, 0], [0.1, 0.7, 0])
+    low, high, shared = best_thresholds(probabilities, true)
+    assert 0.1 < low <= 0.3
+    assert 0.7 < high <= 0.9
+    assert 0 < shared < 1
+
+
+def test_a_number_is_scored_in_the_users_units():
+    number = task("number", ["age"], value_mean=40.0, value_std=10.0)
+    labels = np.array([30, 50, 70, np.nan], np.float32)
+    result = number.evaluate(outputs(np.array([[-1], [0], [2], [0]], np.float32), labels))
+    assert result.metrics == pytest.approx({"mae": 20 / 3, "r2": 0.75, "baseline_mae": 50 / 3})
+    assert number.answers(np.array([[0.5]]))[0]["value"] == 45
+    assert number.rank(1.0, 9.0) > number.rank(2.0, 0.0)
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 5), (30, 39), (39, 39), (9912, 10000)])
+def test_the_interval_of_an_accuracy_is_wilsons(right, count):
+    low, high = stats.binomtest(right, count).proportion_ci(method="wilson")
+    found = scores.wilson_interval(right / count, count)
+    assert found == pytest.approx({"low": low, "high": high}, abs=1e-6)
+
+
+def test_intervals_of_mae_and_map_cover_the_true_score_about_as_often_as_they_say():
+    rng, multi = np.random.default_rng(0), task("multi", "abcd")
+
+    def sample(count):
+        labels = (rng.random((count, 4)) < 0.3).astype(np.int8)
+        return multi.evaluate(outputs(1.5 * labels + rng.normal(size=(count, 4)), labels))
+
+    def coverage(intervals, true):
+        return np.mean([one["low"] <= true <= one["high"] for one in intervals])
+
+    assert coverage((scores.mean_interval(rng.exponential(size=30)) for _ in range(300)), 1) > 0.9
+    assert (
+        coverage((multi.interval(sample(80)) for _ in range(40)), sample(20000).metrics["map"])
+        >= 0.85
+    )
+
+
+@pytest.mark.parametrize(
+    ("result", "line"),
+    [
+        ({"accuracy": 30 / 39, "count": 39}, "77% accuracy (95% interval 62% to 87%)"),
+        ({"accuracy": 0.9912, "count": 10000}, "99.1% accuracy (95% interval 98.9% to 99.3%)"),
+        (
+            {"map": 0.5123, "interval": {"low": 0.41, "high": 0.62}},
+            "0.51 mAP (95% interval 0.41 to 0.62)",
+        ),
+        (
+            {"mae": 1234.5, "interval": {"low": 1010, "high": 1490}},
+            "1,200 MAE (95% interval 1,000 to 1,500)",
+        ),
+    ],
+)
+def test_a_score_has_no_more_digits_than_its_interval_supports(result, line):
+    assert scores.score_line(result) == line
+
+
+def test_about_95_percent_of_images_like_the_held_out_ones_are_not_unknown():
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(4, 32))
+
+    def features(count, among):
+        return centres[rng.choice(among, count)] + 0.3 * rng.normal(size=(count, 32))
+
+    reference = unknown.build_reference(features(200, [0, 1, 2]), features(400, [0, 1, 2]))
+    detector, others = unknown.Detector(reference), features(100, [3])
+    assert np.mean(detector.flags(features(2000, [0, 1, 2]))) == pytest.approx(0.05, abs=0.025)
+    assert all(detector.flags(others))
+    assert unknown.distances(reference, others) == pytest.approx(
+        detector.distances(others), abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("features", [2, 384, 1280, 25088])
+def test_a_full_reference_is_under_2_mb(features):
+    assert unknown.capacity(features) * features + 4 * features < 2_000_000
