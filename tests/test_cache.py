@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 import onchip
 from onchip.cli import app
 from onchip.core import cache
+from onchip.core.images import Preprocess
+from onchip.data import decode
 from onchip.data.skipped import Skipped
 from onchip.data.sources import open_data
 from onchip.data.store import build_store
@@ -125,3 +127,24 @@ def test_damage_is_an_error_when_the_original_is_gone(tmp_path, root):
     Path(store.path(0)).unlink()
     with pytest.raises(onchip.InputError, match=r"0\.png is damaged"):
         store.read(np.arange(6))
+
+
+@pytest.mark.parametrize(("side", "decodings"), [(24, 6), (40, 12)])
+def test_one_decoding_serves_two_sizes_where_the_pixels_are_the_same(
+    tmp_path, root, monkeypatch, side, decodings
+):
+    """At 1/8 scale these JPEGs have 32 pixels a side."""
+    for number in range(6):
+        (folder := tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        scene(number).resize((256, 256)).save(folder / f"{number}.jpg")
+    files, rows = open_data(tmp_path / "data").splits["train"], np.arange(6)
+    first, second = (Preprocess(height=n, width=n, channels=3) for n in (side, 16))
+    expected = [decode.pixels_of(files.read(row), second) for row in rows]
+    calls, real = [], decode.decode
+    monkeypatch.setattr(decode, "decode", lambda *given: calls.append(1) or real(*given))
+    monkeypatch.setattr("onchip.data.scan.SLOW_FILE_BYTES", 0)
+    options = {"cache": root, "skipped": Skipped(6, strict=True, training=True)}
+    build_store(files, rows, first, thumbnails=True, second_size=second, **options)
+    store = build_store(files, rows, second, **options).store
+    np.testing.assert_array_equal(store.read(rows).pixels, expected)
+    assert len(calls) == decodings

@@ -1,9 +1,9 @@
 """Decoded pixels on disk, so that each file is decoded once.
 
 A cache is two files that only grow: `pixels`, and `index` with one record for each row of them.
-Records are written after their pixels are safely on disk, so a kill loses only the last seconds.
 A file is found again by its name, size and times: changed and new ones are decoded and appended.
-Records and rows have checksums, and an image whose bytes fail theirs is decoded again.
+Records and rows have checksums, and an image whose bytes fail theirs is decoded again. That also
+covers a power cut, so nothing waits for the disk.
 """
 
 import contextlib
@@ -14,7 +14,6 @@ import math
 import os
 import shutil
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -34,8 +33,6 @@ from onchip.data.examples import Files, content_id, text_id
 from onchip.data.scan import fact_type, scan
 
 FORMAT = 2
-COMMIT_EVERY_S = 2.0
-COMMIT_EVERY_ROWS = 4096
 SPARE_BYTES = 1_000_000_000
 
 
@@ -43,10 +40,14 @@ class NoRoom(Exception):
     """The disk is too full. The message says how much is needed and how much is free."""
 
 
+def _has_room(folder: Path, needed: int) -> bool:
+    return needed + min(needed, SPARE_BYTES) <= shutil.disk_usage(folder).free
+
+
 def require_room(folder: Path, needed: int) -> None:
     """Raise `NoRoom` unless `needed` bytes fit with as much again, up to 1 GB, left free."""
-    free = shutil.disk_usage(folder).free
-    if needed + min(needed, SPARE_BYTES) > free:
+    if not _has_room(folder, needed):
+        free = shutil.disk_usage(folder).free
         raise NoRoom(f"{format_bytes(needed)} are needed and {format_bytes(free)} are free")
 
 
@@ -135,19 +136,25 @@ class Cache:
         self.folder = root / f"pixels-v{FORMAT}" / f"{key:016x}"
         self._index, self._pixels = self.folder / "index", self.folder / "pixels"
 
-    def fill(self, rows: np.ndarray) -> Cached:
-        """Decode those of `rows` that are not here yet. Raises `NoRoom` before it starts."""
+    def fill(self, rows: np.ndarray, second: "Cache | None" = None) -> Cached:
+        """Decode those of `rows` that are not here yet. Raises `NoRoom` before it starts.
+
+        `second` is the cache of another size that will be needed. It gets the images that are
+        slow to decode, so that they are decoded only once.
+        """
         stamps = self._files.stamps[rows]
-        cache.use(self.folder).mkdir(parents=True, exist_ok=True)
-        with locked(self.folder / "lock"):
+        with self._locked():
             records = self._read_index(stamps)
-            missing, problems = rows[_find(records["version"], stamps["version"]) < 0], []
+            missing = rows[_find(records["version"], stamps["version"]) < 0]
+            problems: list[Problem] = []
             if len(missing):
                 needed = len(missing) * (self._row_bytes + self._record.itemsize)
                 cache.trim(self._root, adding=needed)
                 require_room(self.folder, needed)
-                added, problems = self._append(missing, first_slot=len(records))
-                records = np.concatenate([records, added])
+                if second and not _has_room(self.folder, needed + len(missing) * second._row_bytes):
+                    second = None
+                problems = self._decode(missing, second)
+                records = self._read_records()
             slots = _find(records["version"], stamps["version"])
             checksums = records["pixels_checksum"].copy()
 
@@ -161,6 +168,10 @@ class Cache:
         facts[slots < 0] = 0
         return Cached(pixels, slots, facts, problems)
 
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        cache.use(self.folder).mkdir(parents=True, exist_ok=True)
+        return locked(self.folder / "lock")
+
     def _decode_again(self, row: int, checksum: int) -> np.ndarray:
         pixels = next(scan(self._files, np.array([row]), self._preprocess, self._thumbnails)).pixels
         if pixels is None or content_id(np.ascontiguousarray(pixels).data) != checksum:
@@ -171,11 +182,10 @@ class Cache:
             )
         return pixels
 
-    def _read_index(self, stamps: np.ndarray) -> np.ndarray:
+    def _read_records(self) -> np.ndarray:
         """One record for each row of pixels. Damaged records are zeroed, so no file matches them.
 
-        Cuts off whatever a kill left half written, and empties the cache once most of its rows
-        are damaged or belong to files that have changed.
+        Cuts off whatever a kill left half written.
         """
         sizes = {self._index: self._record.itemsize, self._pixels: self._row_bytes}
         for path in sizes:
@@ -185,8 +195,13 @@ class Cache:
             if path.stat().st_size != count * size:
                 os.truncate(path, count * size)
         records = np.fromfile(self._index, self._record)
-        damaged = records["checksum"] != _checksums(records, first_slot=0)
-        records[damaged] = np.zeros((), self._record)
+        records[records["checksum"] != _checksums(records)] = np.zeros((), self._record)
+        return records
+
+    def _read_index(self, stamps: np.ndarray) -> np.ndarray:
+        """The records. Empties the cache if most are damaged or of files that have changed."""
+        records = self._read_records()
+        damaged = records["checksum"] == 0
         if damaged.any() and not np.isin(stamps["version"], records["version"]).all():
             _note_damage(self._index)
         stale = np.isin(records["name"], stamps["name"])
@@ -196,48 +211,51 @@ class Cache:
             with contextlib.suppress(PermissionError):
                 self._pixels.unlink()
                 self._index.unlink()
-                return self._read_index(stamps)
+                return self._read_records()
         return records
 
-    def _append(self, rows: np.ndarray, first_slot: int) -> tuple[np.ndarray, list[Problem]]:
-        """Returns the new records. Unreadable files get none, so the next run tries them again."""
-        added, problems = [], []
-        scanned = scan(self._files, rows, self._preprocess, self._thumbnails)
-        results = zip(self._files.stamps[rows], scanned, strict=True)
-        with (
-            self._pixels.open("ab") as pixels,
-            self._index.open("ab") as index,
-            progress(f"Decoding {len(rows):,} images", len(rows)) as advance,
-        ):
-            left = len(rows)
-            while left:
-                values, due = [], time.monotonic() + COMMIT_EVERY_S
-                for stamp, result in itertools.islice(results, COMMIT_EVERY_ROWS):
-                    if result.problem:
-                        problems.append(result.problem)
-                    else:
-                        pixels.write(buffer := np.ascontiguousarray(result.pixels).data)
-                        checksum = content_id(buffer)
-                        values.append((0, stamp["name"], stamp["version"], checksum, result.facts))
-                    left -= 1
-                    advance(1)
-                    if time.monotonic() > due:
-                        break
-                pixels.flush()
-                os.fsync(pixels.fileno())
-                records = np.array(values, self._record)
-                records["checksum"] = _checksums(records, first_slot)
-                index.write(records.tobytes())
-                index.flush()
-                added.append(records)
-                first_slot += len(records)
-        return np.concatenate(added), problems
+    def _decode(self, rows: np.ndarray, second: "Cache | None") -> list[Problem]:
+        """Unreadable files get no record, so the next run tries them again."""
+        stamps, problems = self._files.stamps[rows], []
+        second_size = second._preprocess if second else None
+        with contextlib.ExitStack() as stack:
+            append = stack.enter_context(self._appending())
+            if second:
+                stack.enter_context(second._locked())
+                known = np.isin(stamps["version"], second._read_index(stamps)["version"])
+                append_second = stack.enter_context(second._appending())
+            advance = stack.enter_context(progress(f"Decoding {len(rows):,} images", len(rows)))
+            results = scan(self._files, rows, self._preprocess, self._thumbnails, second_size)
+            for position, result in enumerate(results):
+                if result.problem:
+                    problems.append(result.problem)
+                if result.pixels is not None:
+                    append(stamps[position], result.facts, result.pixels)
+                if result.second_pixels is not None and not known[position]:
+                    append_second(stamps[position], result.facts[:2], result.second_pixels)
+                advance(1)
+        return problems
+
+    @contextlib.contextmanager
+    def _appending(self) -> Iterator[Callable[[np.void, tuple, np.ndarray], None]]:
+        """Yields a function that appends a file's stamp, facts and pixels."""
+        slots = itertools.count(self._index.stat().st_size // self._record.itemsize)
+        with self._pixels.open("ab") as pixels_file, self._index.open("ab") as index_file:
+
+            def append(stamp: np.void, facts: tuple, pixels: np.ndarray) -> None:
+                pixels_file.write(buffer := np.ascontiguousarray(pixels).data)
+                values = 0, stamp["name"], stamp["version"], content_id(buffer), facts
+                content = np.array(values, self._record).tobytes()[8:]
+                checksum = xxhash.xxh3_64_intdigest(content, next(slots))
+                index_file.write(checksum.to_bytes(8, "little") + content)
+
+            yield append
 
 
-def _checksums(records: np.ndarray, first_slot: int) -> np.ndarray:
+def _checksums(records: np.ndarray) -> np.ndarray:
     """Of each record's position and of its bytes after the checksum itself."""
     content = records.view(np.uint8).reshape(len(records), records.itemsize)[:, 8:]
-    sums = map(xxhash.xxh3_64_intdigest, content, itertools.count(first_slot))
+    sums = map(xxhash.xxh3_64_intdigest, content, itertools.count())
     return np.fromiter(sums, np.uint64, len(records))
 
 

@@ -108,7 +108,13 @@ def prepare(
     if training and augment and augment.crop_area:
         fits["train"] = _whole(preprocess, dataset.image_shape)
     built = {
-        name: store_of(e, np.arange(len(e)), fits[name], thumbnails=bool(share) and name == "train")
+        name: store_of(
+            e,
+            np.arange(len(e)),
+            fits[name],
+            thumbnails=bool(share) and name == "train",
+            second_size=preprocess,
+        )
         for name, e in splits.items()
     }
     skipped.add([problem for one in built.values() for problem in one.problems])

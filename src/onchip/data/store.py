@@ -13,7 +13,7 @@ from onchip.core import notes
 from onchip.core.images import Preprocess
 from onchip.core.progress import progress
 from onchip.data import decode
-from onchip.data.cache import Cache, NoRoom
+from onchip.data.cache import Cache, Cached, NoRoom
 from onchip.data.dataset import Problem, is_labelled
 from onchip.data.examples import Arrays, Examples, Files, content_id
 from onchip.data.scan import fact_type, scan
@@ -101,6 +101,7 @@ def build_store(
     cache: Path | None,
     skipped: Skipped,
     thumbnails: bool = False,
+    second_size: Preprocess | None = None,
 ) -> BuiltStore:
     """Keep the pixels of some examples in memory, in the cache, or nowhere (streamed).
 
@@ -111,6 +112,7 @@ def build_store(
         cache: The cache folder, or None to use no cache.
         skipped: Collects the unreadable files that are found while streaming.
         thumbnails: Also compute the thumbnails by which near-duplicates are found.
+        second_size: A size at which some of these examples will be needed too.
 
     Returns:
         A store of the rows that could be read, their facts, and the problems of the others.
@@ -121,23 +123,24 @@ def build_store(
             return BuiltStore(_from_arrays(examples).take(rows))
         if small:
             return _in_memory(examples, rows, preprocess)
-        return BuiltStore(_streamed(examples, preprocess, skipped).take(rows))
+        return BuiltStore(streamed_store(examples, preprocess, skipped).take(rows))
     if len(rows) > MAX_SCANNED:
         notes.note(f"{len(rows):,} images are too many to decode first, so they are streamed.")
-        return BuiltStore(_streamed(examples, preprocess, skipped).take(rows))
+        return BuiltStore(streamed_store(examples, preprocess, skipped).take(rows))
     if small and not is_labelled(examples):
         return _in_memory(examples, rows, preprocess)
     if cache is not None:
         try:
-            return _cached(
-                Cache(cache, examples, preprocess, thumbnails), examples, rows, preprocess
-            )
+            first, second = Cache(cache, examples, preprocess, thumbnails), None
+            if second_size and second_size.shape != preprocess.shape:
+                second = Cache(cache, examples, second_size, thumbnails=False)
+            return _cached(first.fill(rows, second), examples, rows, preprocess)
         except (NoRoom, OSError) as why:
             notes.warn(
                 f"Images are decoded again in every epoch, because they cannot be cached in "
                 f"{cache}: {why}. Choose another folder with --cache DIR."
             )
-    store = _streamed(examples, preprocess, skipped).take(rows)
+    store = streamed_store(examples, preprocess, skipped).take(rows)
     if not thumbnails:
         return BuiltStore(store)
     facts, problems = survey(examples, rows)
@@ -218,8 +221,7 @@ def _in_memory(examples: Examples, rows: np.ndarray, preprocess: Preprocess) -> 
     return _readable(store, facts, problems)
 
 
-def _cached(cache: Cache, files: Files, rows: np.ndarray, preprocess: Preprocess) -> BuiltStore:
-    cached = cache.fill(rows)
+def _cached(cached: Cached, files: Files, rows: np.ndarray, preprocess: Preprocess) -> BuiltStore:
     pixels = cached.pixels
     slots, aspects, ids = (
         _scatter(values, rows, len(files))
@@ -237,14 +239,15 @@ def _cached(cache: Cache, files: Files, rows: np.ndarray, preprocess: Preprocess
     return _readable(store, cached.facts, cached.problems)
 
 
-def _streamed(examples: Examples, preprocess: Preprocess, skipped: Skipped) -> Store:
+def streamed_store(examples: Examples, preprocess: Preprocess, skipped: Skipped) -> Store:
+    """A store that decodes at every read. `skipped` collects the files that cannot be read."""
     seen, lock = np.zeros(len(examples), bool), threading.Lock()
     known = np.zeros(len(examples), np.uint64)
 
     def load(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         pixels, facts, problems = _decoded(examples, rows, preprocess, show=False)
         with lock:
-            seen[rows] = True
+            seen[rows], known[rows] = True, facts["id"]
         if problems:
             # A few bad files at the very start say little about the rest.
             skipped.add(problems, among=max(int(seen.sum()), min(len(seen), 1000)))
