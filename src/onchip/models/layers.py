@@ -1,7 +1,7 @@
 """Flax layers over the tuned operations. Weights are float32; arithmetic has the input's type."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from onchip.models.initializers import (
     truncated_normal,
     zeros,
 )
-from onchip.ops.activations import Activation, activate
+from onchip.ops.activations import Activation
 from onchip.ops.context import ForwardContext
 from onchip.runs.model import ModelCard, Weights
 
@@ -109,12 +109,15 @@ class BatchNorm(nnx.Module):
             gain, _ = self.affine()
             return ((x.astype(jnp.float32) - self.mean[...]) * gain + bias).astype(x.dtype)
         y, mean, variance = ops.batch_norm(x, scale, bias, self.epsilon, ctx)
+        self.update(mean, variance)
+        return y
+
+    def update(self, mean: jax.Array, variance: jax.Array) -> None:
         seen = self.momentum * self.seen[...] + (1 - self.momentum)
         step = (1 - self.momentum) / seen
         self.seen.set_value(seen)
         self.mean.set_value(self.mean[...] + step * (mean - self.mean[...]))
         self.variance.set_value(self.variance[...] + step * (variance - self.variance[...]))
-        return y
 
     def affine(self) -> tuple[jax.Array, jax.Array]:
         """The gain and offset that the layer amounts to with its stored statistics."""
@@ -144,7 +147,7 @@ def statistic(shape: tuple[int, ...], draw: Initializer) -> nnx.Variable:
 
 
 class ConvNorm(nnx.Module):
-    """A convolution without a bias, then BatchNorm and an activation."""
+    """A convolution without a bias, then BatchNorm."""
 
     def __init__(
         self,
@@ -156,7 +159,6 @@ class ConvNorm(nnx.Module):
         same: bool = True,
         tensorflow_padding: bool = False,
         groups: int = 1,
-        activation: Activation = "none",
         kernel: Initializer,
         scale: Initializer = ones,
         momentum: float,
@@ -164,7 +166,6 @@ class ConvNorm(nnx.Module):
     ) -> None:
         rows, columns = (side // 2 if same else 0 for side in size)
         padding: PaddingRule = "same" if tensorflow_padding else ((rows, rows), (columns, columns))
-        self.activation = activation
         self.conv = Conv(
             inputs,
             filters,
@@ -182,10 +183,27 @@ class ConvNorm(nnx.Module):
             # With the gain in the kernel, its gradient needs no pass over the activations.
             conv, (gain, offset) = self.conv, self.norm.affine()
             kernel = (conv.kernel[...] * gain).astype(x.dtype)
-            y = ops.conv(x, kernel, conv.stride, conv.padding_for(x), ctx) + offset.astype(x.dtype)
-        else:
-            y = self.norm(self.conv(x, ctx), ctx)
-        return activate(y, self.activation)
+            y = ops.conv(x, kernel, conv.stride, conv.padding_for(x), ctx)
+            return y + offset.astype(x.dtype)
+        return self.norm(self.conv(x, ctx), ctx)
+
+
+class ConvNormAct(ConvNorm):
+    """`ConvNorm` and an activation as one operation, for layers that are bound by memory."""
+
+    def __init__(self, *shape: Any, activation: Activation, **options: Any) -> None:
+        super().__init__(*shape, **options)
+        self.activation = activation
+
+    def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        conv, norm = self.conv, self.norm
+        settings = conv.stride, conv.padding_for(x), self.activation, ctx
+        if not ctx.updates_statistics:
+            return ops.conv_affine(x, conv.kernel[...], *norm.affine(), *settings)
+        weights = conv.kernel[...], norm.scale[...], norm.bias[...]
+        y, mean, variance = ops.conv_batch_norm(x, *weights, norm.epsilon, *settings)
+        norm.update(mean, variance)
+        return y
 
 
 class Backbone(nnx.Module):

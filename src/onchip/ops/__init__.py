@@ -5,7 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from onchip.ops import choose, fourier, fused, normalize, patches, pooling, winograd
+from onchip.ops.activations import Activation, activate
 from onchip.ops.context import ForwardContext
+from onchip.ops.fused import conv_norm
 from onchip.ops.shapes import NO_PADDING, Padding
 
 __all__ = [
@@ -14,6 +16,8 @@ __all__ = [
     "avg_pool",
     "batch_norm",
     "conv",
+    "conv_affine",
+    "conv_batch_norm",
     "conv_pool",
     "dense",
     "dropout",
@@ -47,6 +51,58 @@ def _lax_conv(
     return lax.conv_general_dilated(
         x, kernel, (stride, stride), padding, dimension_numbers=axes, feature_group_count=groups
     )
+
+
+def conv_affine(
+    x: jax.Array,
+    kernel: jax.Array,
+    gain: jax.Array,
+    offset: jax.Array,
+    stride: int,
+    padding: Padding,
+    activation: Activation,
+    ctx: ForwardContext,
+) -> jax.Array:
+    """activation(conv(x, kernel) * gain + offset). The weights are float32."""
+    layer = choose.direct_layer(x.shape, kernel.shape, stride, padding, activation)
+    if layer and (cpu := ctx.compute.fused_cpu):
+        return conv_norm.affine(layer, cpu, x, kernel, gain, offset)
+    if ctx.train:
+        # With the gain in the kernel, its gradient needs no pass over the activations.
+        y = _small_conv(x, kernel * gain, stride, padding, ctx) + offset
+    else:
+        y = _small_conv(x, kernel, stride, padding, ctx) * gain + offset
+    return activate(y.astype(x.dtype), activation)
+
+
+def conv_batch_norm(
+    x: jax.Array,
+    kernel: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    epsilon: float,
+    stride: int,
+    padding: Padding,
+    activation: Activation,
+    ctx: ForwardContext,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`conv`, `batch_norm` and an activation. Returns what `batch_norm` does."""
+    layer = choose.direct_layer(x.shape, kernel.shape, stride, padding, activation)
+    if layer and (cpu := ctx.compute.fused_cpu):
+        return conv_norm.batch_norm(layer, cpu, epsilon, x, kernel, scale, bias)
+    z = _small_conv(x, kernel, stride, padding, ctx)
+    y, mean, variance = batch_norm(z, scale, bias, epsilon, ctx)
+    return activate(y, activation), mean, variance
+
+
+def _small_conv(
+    x: jax.Array, kernel: jax.Array, stride: int, padding: Padding, ctx: ForwardContext
+) -> jax.Array:
+    """`conv` in the type of `x`. On a single pixel, a 1x1 kernel is a dense layer."""
+    kernel = kernel.astype(x.dtype)
+    if x.shape[1:] == kernel.shape[:3] == (1, 1, x.shape[3]) and not ctx.compute.plain:
+        return dense(x[:, 0, 0], kernel[0, 0], ctx)[:, None, None]
+    return conv(x, kernel, stride, padding, ctx)
 
 
 def conv_pool(

@@ -5,8 +5,9 @@ import math
 from typing import Literal, NamedTuple
 
 from onchip.ops import fourier, fused, pooling, winograd
+from onchip.ops.activations import Activation
 from onchip.ops.context import ForwardContext
-from onchip.ops.fused import cpus
+from onchip.ops.fused import direct
 from onchip.ops.shapes import FEW_CHANNELS, Padding, Size, output_size
 
 Shape = tuple[int, ...]
@@ -14,6 +15,7 @@ Shape = tuple[int, ...]
 MOVE = 30
 """Writing a value to memory and reading it back takes about as long as this many multiply-adds."""
 MAX_FOURIER_SIDE = 40
+MAX_DIRECT_SIDE = 7
 NARROW_DENSE = 16
 EVALUATION_POINTS = 6
 """Winograd's larger tiles are faster, but more than double the rounding error of the logits."""
@@ -29,7 +31,7 @@ def fusing(
 ) -> fused.Plan | None:
     """How to run a fused kernel, which beats every other algorithm wherever it can run."""
     most = max(winograd.POINTS)
-    if not (cpu := _fusing_cpu(ctx)):
+    if not (cpu := ctx.compute.fused_cpu):
         return None
     if stride > 1 or max(kernel[:2]) >= most:
         return fused.Plan(cpu, None, None)
@@ -39,9 +41,25 @@ def fusing(
     return fused.Plan(cpu, None if kernel[2] < FEW_CHANNELS else tile, gradient_tile, pools)
 
 
+def direct_layer(
+    x: Shape, kernel: Shape, stride: int, padding: Padding, activation: Activation
+) -> direct.Layer | None:
+    """The layer, if the direct kernels can compute it and it has more than one pixel an image."""
+    layer = direct.Layer(x, kernel, stride, padding, activation)
+    window, edges = kernel[:2], zip(kernel[:2], padding, strict=True)
+    suits = (
+        (kernel[2] == x[3] or kernel[2:] == (1, x[3]))
+        and x[1] * x[2] > 1
+        and stride <= min(2, *window)
+        and all(min(edge) >= 0 and max(edge) < side <= MAX_DIRECT_SIDE for side, edge in edges)
+        and output_size(x[1:3], window, stride, padding) == layer.result[1:3]
+    )
+    return layer if suits else None
+
+
 def fusing_dense(x: Shape, kernel: Shape, ctx: ForwardContext) -> fused.Plan | None:
     """XLA's products are as fast as a fused kernel, except for a narrow layer's gradient."""
-    cpu = _fusing_cpu(ctx) if ctx.train and len(x) == 2 else None
+    cpu = ctx.compute.fused_cpu if ctx.train and len(x) == 2 else None
     return fused.Plan(cpu, None, None) if cpu and kernel[1] <= NARROW_DENSE else None
 
 
@@ -103,10 +121,6 @@ def pools_within_patches(kernel: Shape, side: int, ctx: ForwardContext) -> bool:
 def pools_by_slices(window: int, ctx: ForwardContext) -> bool:
     """A TPU keeps `lax`, whose gradient its compiler has a kernel for."""
     return ctx.compute.platform != "tpu" and not ctx.compute.plain and window <= pooling.MAX_WINDOW
-
-
-def _fusing_cpu(ctx: ForwardContext) -> cpus.Cpu | None:
-    return cpus.best() if _tuned_for_cpu(ctx) and ctx.compute.alone else None
 
 
 def _tuned_for_cpu(ctx: ForwardContext) -> bool:

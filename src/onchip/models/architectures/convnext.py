@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from onchip import ops
 from onchip.core.validation import from_dict, require
 from onchip.models.initializers import constant, truncated_normal
 from onchip.models.layers import Backbone, Conv, Dense, LayerNorm, require_side, weight
 from onchip.ops.activations import activate
 from onchip.ops.context import ForwardContext
+from onchip.ops.fused import transformer
 from onchip.runs.model import ModelCard
 
 PATCH = 4
@@ -62,8 +64,18 @@ class Block(nnx.Module):
         self.gain = weight((width,), constant(layer_scale))
 
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
-        y = self.norm(self.depthwise(x, ctx), ctx)
-        y = self.project(activate(self.expand(y, ctx), "gelu"), ctx)
+        conv, norm, expand, project = self.depthwise, self.norm, self.expand, self.project
+        assert conv.bias is not None
+        weights = conv.kernel[...], jnp.ones(x.shape[3]), conv.bias[...]
+        y = ops.conv_affine(x, *weights, 1, conv.padding_for(x), "none", ctx)
+        if cpu := ctx.compute.fused_cpu:
+            named = norm.scale, norm.bias, expand.kernel, expand.bias, project.kernel, project.bias
+            mlp = transformer.BranchWeights._make(own[...] for own in (*named, self.gain))
+            tokens = y.reshape(len(y), -1, y.shape[3])
+            config = transformer.BranchConfig(cpu, EPSILON, None, tokens.shape[1])
+            # The branch adds its own input, and this block adds the convolution's.
+            return x + (transformer.branch(tokens, mlp, config).reshape(y.shape) - y)
+        y = project(activate(expand(norm(y, ctx), ctx), "gelu"), ctx)
         return x + y * self.gain[...].astype(x.dtype)
 
 

@@ -15,7 +15,7 @@ from flax import nnx
 from onchip import ops
 from onchip.core.validation import from_dict, require
 from onchip.models.initializers import he_normal, he_normal_depthwise
-from onchip.models.layers import Backbone, Conv, ConvNorm, Dense
+from onchip.models.layers import Backbone, Conv, ConvNormAct, Dense
 from onchip.ops.activations import GATES, Activation, activate, hard_sigmoid
 from onchip.ops.context import ForwardContext
 from onchip.runs.model import ModelCard
@@ -196,9 +196,9 @@ class SqueezeExcite(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(
-        self, unit: Callable[..., ConvNorm], inputs: int, spec: BlockSpec, hard_gate: bool
+        self, unit: Callable[..., ConvNormAct], inputs: int, spec: BlockSpec, hard_gate: bool
     ) -> None:
-        def depthwise(channels: int, side: int, **more: Any) -> ConvNorm:
+        def depthwise(channels: int, side: int, **more: Any) -> ConvNormAct:
             more |= {"groups": channels, "kernel": he_normal_depthwise}
             return unit(channels, channels, (side, side), **more)
 
@@ -231,7 +231,7 @@ class MobileNet(Backbone):
         self.options = options = options_of(card.architecture, card.options)
         self.family = family = card.architecture.partition("_")[0]
         unit = functools.partial(
-            ConvNorm,
+            ConvNormAct,
             kernel=he_normal,
             activation=options.activation,
             tensorflow_padding=options.tensorflow_padding,
@@ -250,7 +250,7 @@ class MobileNet(Backbone):
                 channels = spec.filters
             self.stages.append(nnx.List(blocks))
         features = options.features
-        self.head: Conv | ConvNorm
+        self.head: Conv | ConvNormAct
         if family == "efficientnet":
             features = _round(features * options.width)
             self.head = unit(channels, features, (1, 1))
