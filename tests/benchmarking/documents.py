@@ -1,15 +1,16 @@
-"""Stretches, results and runs with made-up figures, built by the product's own writers."""
+"""Attempts, results and runs with made-up figures, built by the product's own writers."""
 
-import dataclasses
 from types import SimpleNamespace
 from typing import get_args
 
 from onchip.benchmarking import results
 from onchip.benchmarking.trials import TimeToAccuracy, Trial
+from onchip.core.validation import to_dict
 from onchip.hardware import monitors
 from onchip.hardware.target import Target
 from onchip.recipes import load
 from onchip.runs import formats
+from onchip.runs.writer import RunWriter
 from onchip.training import receipt
 from onchip.training.context import Activity
 from onchip.training.receipt import Speed
@@ -30,16 +31,16 @@ def devices(kind, count=1):
     ]
 
 
-def stretch(kind="cpu", speed=1000.0, verdict="confirmed", precision="float32", **more):
+def attempt(kind="cpu", speed=1000.0, verdict="confirmed", precision="float32", **more):
     placed = devices(kind)
     target = Target(placed[0].platform, precision, tuple(placed))
-    testimony = monitors.Testimony(verdict, "a test", "Because.")
-    found = receipt.describe_attempt(target, placed, testimony, speed and Speed(speed, 10**9))
+    report = monitors.UsageReport(verdict, "a test", "Because.")
+    found = receipt.describe_attempt(target, placed, report, speed and Speed(speed, 10**9))
     return found | {"first_step": 0, "last_step": 10, "seconds": seconds(steps=10.0)} | more
 
 
 def work(recipe="mnist-mlp", batch_size=128, parameters=1000):
-    settings = dataclasses.asdict(load.load("mnist-mlp"))
+    settings = to_dict(load.load("mnist-mlp"))
     settings["phase"][0]["batch_size"] = batch_size
     model = {"architecture": "stack", "input": [28, 28, 1], "parameters": parameters}
     return {"recipe": recipe, "model": model, "settings": settings}
@@ -53,25 +54,27 @@ def found(kind="cpu", speed=1000.0, spread=0.01, verdict="confirmed", precision=
         "batch_size": batch_size,
         "images_per_s": speed,
         "ms_per_step": {"median": ms, "low": ms * (1 - spread), "high": ms * (1 + spread)},
-        "receipt": stretch(kind, speed, verdict, precision),
+        "receipt": attempt(kind, speed, verdict, precision),
         "data": None,
         "notes": [],
     }
 
 
-def timed(*arguments, **options):
-    return results.timed(Trial(recipe=None, platform="cpu"), found(*arguments, **options), None)
+def step_row(*arguments, **options):
+    return results.step_row(Trial(recipe=None, platform="cpu"), found(*arguments, **options), None)
 
 
-def raced(times, kind="cpu", price=None, accuracy=0.9):
+def accuracy_row(times, kind="cpu", price=None, accuracy=0.9):
     """`times` holds each seed's cold seconds, or None for a miss."""
-    race, seeds = TimeToAccuracy(data="digits", accuracy=accuracy, epochs=None), []
+    target, seeds = TimeToAccuracy(data="digits", accuracy=accuracy, epochs=None), []
     for cold in times:
         outcome = {"reached": bool(cold), "cold_s": cold, "warm_s": cold and cold / 2}
         data = {"source": "digits", "fingerprint": "abc"}
         seeds.append(found(kind) | {"data": data, "outcome": outcome | {"split": "test"}})
         del seeds[-1]["ms_per_step"]
-    return results.raced(Trial(recipe=None, platform="cpu", race=race), seeds, price)
+    return results.accuracy_row(
+        Trial(recipe=None, platform="cpu", to_accuracy=target), seeds, price
+    )
 
 
 def result_file(path, *rows, price=None):
@@ -80,17 +83,17 @@ def result_file(path, *rows, price=None):
     return path
 
 
-def run_folder(path, *stretches, metrics=(), fingerprint="abc", **how):
-    stretches = [{"price_source": "--price"} | one for one in stretches]
+def run_folder(path, *attempts, metrics=(), fingerprint="abc", more=None, scores=None, **how):
+    attempts = [{"price_source": "--price"} | one for one in attempts]
     counts = {"train": 9, "val": 0, "test": 3, "skipped": []}
     record = work(**how) | {
         "status": "finished",
         "started": "2026-01-01",
         "result": {"split": "test", "accuracy": 0.95, "loss": 0.1, "count": 3, "step": 10},
         "steps": 10,
-        "timing": receipt.timing(stretches),
-        "receipt": receipt.receipt(stretches),
-        "cost": receipt.cost(stretches),
+        "timing": receipt.timing(attempts),
+        "receipt": receipt.receipt(attempts),
+        "cost": receipt.cost(attempts),
         "data": {"source": "digits", "format": "npz", "fingerprint": fingerprint, **counts},
         "classes": ["a", "b"],
         "notes": [],
@@ -98,7 +101,9 @@ def run_folder(path, *stretches, metrics=(), fingerprint="abc", **how):
         "versions": {},
     }
     path.mkdir()
-    (path / "run.json").write_bytes(formats.dump_json(record))
+    (path / "run.json").write_bytes(formats.dump_json(record | (more or {})))
+    if scores is not None:
+        RunWriter(path).write_scores(*scores)
     usual = {"split": "test", "step": 5, "epoch": 1.0, "loss": 0.1}
     lines = (formats.dump_json(usual | row, indent=None) for row in metrics)
     (path / "metrics.jsonl").write_bytes(b"".join(lines))

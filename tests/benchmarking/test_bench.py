@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from benchmarking.documents import H100, found, raced
+from benchmarking.documents import H100, accuracy_row, found
 from helpers import TINY_CNN, stripes, written
 from typer.testing import CliRunner
 
@@ -90,11 +90,11 @@ def test_an_error_of_the_child_keeps_its_kind_and_leaves_no_file():
 
 
 def test_a_child_that_dies_is_reported(monkeypatch):
-    monkeypatch.setattr(trials, "PROGRAM", "raise SystemExit('no luck')")
+    monkeypatch.setattr(trials, "PROGRAM", "raise SystemExit('It failed.')")
     with pytest.raises(onchip.OnchipError) as failure:
         onchip.bench(recipe="mnist-mlp", device="cpu")
     reason = failure.value.result["results"][0]["reason"]
-    assert reason == "Its process exited with status 1 while it was starting up. no luck"
+    assert reason == "Its process exited with status 1 while it was starting up. It failed."
 
 
 def test_a_wrong_instance_stops_train_and_bench_before_any_work():
@@ -111,7 +111,7 @@ def stand_in(monkeypatch):
 
     def install(act):
         monkeypatch.setattr(api, "probe", lambda: WITH_GPU)
-        monkeypatch.setattr(trials, "run", lambda order: act(order.trial))
+        monkeypatch.setattr(trials, "run", lambda request: act(request.trial))
 
     return install
 
@@ -159,7 +159,7 @@ def test_an_unusable_accelerator_is_not_passed_over():
 
 def test_heavy_work_comes_last_and_the_baseline_keeps_float32():
     common = Trial(recipe=None, platform="cpu", precision="float16")
-    planned = trials.lay_out(common, list(SUITE), ["gpu", "cpu"], [], [])
+    planned = trials.plan(common, list(SUITE), ["gpu", "cpu"], [], [])
     assert [trial.platform for trial in planned] == ["gpu", "cpu"] * 4 + ["gpu"] * 2 + ["cpu"] * 2
     assert {(t.platform, t.precision) for t in planned} == {("gpu", "float16"), ("cpu", "auto")}
     assert all(trial.batch_size == SUITE[trial.recipe].batch_size for trial in planned)
@@ -170,22 +170,24 @@ def test_heavy_work_comes_last_and_the_baseline_keeps_float32():
     [("mnist-mlp", 407_050, (28, 28, 1)), ("imagenet-resnet50", 25_557_032, (320, 320, 3))],
 )
 def test_the_suite_times_the_real_models(recipe, parameters, stored):
-    setup, (params, _) = measure.synthetic_job(Trial(recipe=recipe, platform="cpu"), select("cpu"))
+    setup, (params, _) = measure.synthetic_setup(
+        Trial(recipe=recipe, platform="cpu"), select("cpu")
+    )
     assert sum(values.size for values in params.values()) == parameters
     assert setup.stores["train"].shape == stored
 
 
 def test_recipes_outside_the_suite():
-    setup, _ = measure.synthetic_job(Trial(recipe="cifar10-fast", platform="cpu"), select("cpu"))
+    setup, _ = measure.synthetic_setup(Trial(recipe="cifar10-fast", platform="cpu"), select("cpu"))
     assert setup.card.preprocess.shape == (32, 32, 3)
     with pytest.raises(onchip.InputError, match="no model of its own"):
-        measure.synthetic_job(Trial(recipe="keras", platform="cpu"), select("cpu"))
+        measure.synthetic_setup(Trial(recipe="keras", platform="cpu"), select("cpu"))
 
 
 def test_long_dispatches_as_on_an_accelerator(tiny, monkeypatch):
     monkeypatch.setattr(PhaseSetup, "dispatch_lengths", lambda phase_setup: [32, 1])
     trial = Trial(recipe=tiny, platform="cpu", image_size=8)
-    setup, weights = measure.synthetic_job(trial, select("cpu"))
+    setup, weights = measure.synthetic_setup(trial, select("cpu"))
     clock, limits = Clock(time.perf_counter()), {"seconds": 0.2, "deadline": time.time() + 200}
     timed = measure.time_steps(setup, weights, clock, print, **limits)
     assert timed["steps"] % 32 == 0
@@ -208,8 +210,8 @@ def test_slow_steps_stop_early_only_near_the_deadline():
         ((None, 10), None),
     ],
 )
-def test_a_miss_counts_as_for_ever(times, cold):
-    to_target = raced(times, price=3600)["to_target"]
+def test_a_miss_counts_as_infinitely_slow(times, cold):
+    to_target = accuracy_row(times, price=3600)["to_target"]
     assert (to_target["cold_s"], to_target["cold_usd"]) == (cold, cold and cold["median"])
 
 

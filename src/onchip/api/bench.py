@@ -56,10 +56,33 @@ def bench(
     instance: str | None = None,
     spot: bool = False,
 ) -> dict[str, Any]:
-    """Time training on each device, and return what the result file holds, and its `path`.
+    """Time training on each device. Each trial runs in a process of its own.
 
-    `recipe`, `batch_size` and `devices` may be lists, to sweep over. Every trial has a process of
-    its own, and this one never starts JAX. Every argument is the flag of the same name.
+    Args:
+        data: What to train on up to `target_accuracy`, as for `train`. Without it, steps are timed
+            on random images.
+        recipe: A recipe's name or file, or a list of them. By default the standard suite.
+        out: A new file for the result. By default `bench-NUMBER.json`.
+        device: `cpu`, `gpu`, `tpu`, or `auto` for each accelerator and the CPU.
+        budget: The seconds that the whole benchmark may take.
+        batch_size: A batch size, or a list to sweep over.
+        devices: A number of devices, or a list to sweep over.
+        image_size: The side of the model's input, in pixels.
+        precision: `auto`, `bfloat16`, `float16` or `float32`.
+        target_accuracy: Time training on `data` up to this accuracy, a fraction.
+        seeds: How many runs are timed up to `target_accuracy`.
+        epochs: Passes over `data` after which the target counts as missed.
+        price: What this machine costs, in US dollars an hour.
+        instance: This machine's type in the price table, in place of `price`.
+        spot: Use the spot price of `instance`.
+
+    Returns:
+        What the result file holds, and its `path`.
+
+    Raises:
+        InputError: The data, a file or an argument cannot be used.
+        HardwareError: A device cannot be used, or did not do the work.
+        OnchipError: Nothing was measured.
     """
     started = time.time()
     check_device(device)
@@ -69,41 +92,43 @@ def bench(
     sizes = _counts("--batch-size", batch_size, MAX_BATCH)
     counts = _counts("--devices", devices, 256)
     sides = _counts("--image-size", image_size, MAX_SIDE)
-    race = _race(data, target_accuracy, epochs)
+    target = _target(data, target_accuracy, epochs)
     recipes = [config.TrainConfig(recipe=name, epochs=epochs).recipe for name in _listed(recipe)]
     rental, path, facts = Rental(price, instance, spot), _new_file(out), probe()
     platforms = trials.platforms(facts, device)
-    with notes.collect() as remarks:
+    with notes.collect() as collected:
         rate = rental.here()
         _warn_if_busy()
         for finding in diagnose(facts, device) if platforms == ["cpu"] else ():
             notes.note(f"{finding.cause} {finding.fix}".strip())
     side = sides[0] if sides else None
-    common = Trial(recipe=None, platform="cpu", image_size=side, precision=precision, race=race)
-    usual: list[str | None] = [None] if race else [*SUITE]
-    planned = trials.lay_out(common, recipes or usual, platforms, sizes, counts)
-    document = results.heading(facts) | {
+    common = Trial(
+        recipe=None, platform="cpu", image_size=side, precision=precision, to_accuracy=target
+    )
+    usual: list[str | None] = [None] if target else [*SUITE]
+    planned = trials.plan(common, recipes or usual, platforms, sizes, counts)
+    document = results.header(facts) | {
         "budget_s": float(budget),
         "elapsed_s": 0.0,
         "price": rate and dataclasses.asdict(rate),
-        "notes": remarks,
+        "notes": collected,
         "results": [results.not_measured(trial, STOPPED) for trial in planned],
     }
-    return _Session(document, path, started, seeds if race else 1).complete(planned)
+    return _Benchmark(document, path, started, seeds if target else 1).run(planned)
 
 
 @dataclasses.dataclass
-class _Session:
-    """Works through the trials, and keeps the result file up to date."""
+class _Benchmark:
+    """Runs the trials, and keeps the result file up to date."""
 
     document: dict[str, Any]
     path: Path
     started: float
     seeds: int
 
-    def complete(self, planned: list[Trial]) -> dict[str, Any]:
+    def run(self, planned: list[Trial]) -> dict[str, Any]:
         rows = self.document["results"]
-        try:  # A file that cannot be written should not cost the budget first.
+        try:  # A file that cannot be written is reported before any trial runs.
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._save()
         except OSError as error:
@@ -122,8 +147,8 @@ class _Session:
 
     def _measure(self, trial: Trial, position: str) -> Row:
         budget, rows = self.document["budget_s"], self.document["results"]
-        deadline = self.started + budget - _within(RESERVE_SHARE * budget, RESERVE_S)
-        seconds = _within(TIMED_SHARE * budget / len(rows), TIMED_S)
+        deadline = self.started + budget - _clamp(RESERVE_SHARE * budget, RESERVE_S)
+        seconds = _clamp(TIMED_SHARE * budget / len(rows), TIMED_S)
         found: list[Row] = []
         try:
             for seed in range(self.seeds):
@@ -138,14 +163,15 @@ class _Session:
             if isinstance(error, InputError | HardwareError) and not worked:
                 raise
             reason = f"{error.cause} {error.fix}".strip()
-            if not trial.race:
+            if not trial.to_accuracy:
                 return results.not_measured(trial, reason)
             reason = f"Seed {len(found) + 1} of {self.seeds}: {reason}"
             return results.not_measured(trial, reason) | {"seeds": results.seed_outcomes(found)}
         usd = (self.document["price"] or {}).get("usd_per_hour")
-        row = (
-            results.raced(trial, found, usd) if trial.race else results.timed(trial, found[0], usd)
-        )
+        if trial.to_accuracy:
+            row = results.accuracy_row(trial, found, usd)
+        else:
+            row = results.step_row(trial, found[0], usd)
         for line in row.pop("notes"):
             if line not in self.document["notes"]:
                 self.document["notes"].append(line)
@@ -158,14 +184,14 @@ class _Session:
         return formats.load_json(stored, str(self.path)) | {"path": str(self.path)}
 
     def _close(self) -> dict[str, Any] | None:
-        """After a failure: keep what was measured, or leave no file in the way of the next try."""
+        """After a failure: keep what was measured, or else remove the empty result file."""
         if any(row["measured"] for row in self.document["results"]):
             return self._save()
         self.path.unlink(missing_ok=True)
         return None
 
 
-def _within(seconds: float, ends: tuple[float, float]) -> float:
+def _clamp(seconds: float, ends: tuple[float, float]) -> float:
     return min(max(seconds, ends[0]), ends[1])
 
 
@@ -194,12 +220,12 @@ def _title(trial: Trial, seed: int) -> str:
         f"{trial.recipe or 'Training'} on the {trial.platform.upper()}",
         trial.devices and f"{trial.devices} device{'s' * (trial.devices > 1)}",
         trial.batch_size and f"batch {trial.batch_size}",
-        trial.race and f"seed {seed + 1}",
+        trial.to_accuracy and f"seed {seed + 1}",
     )
     return ", ".join(str(detail) for detail in details if detail)
 
 
-def _race(data: Any, accuracy: float | None, epochs: float | None) -> TimeToAccuracy | None:
+def _target(data: Any, accuracy: float | None, epochs: float | None) -> TimeToAccuracy | None:
     if data is None and accuracy is None and epochs is None:
         return None
     if data is None or accuracy is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from onchip.benchmarking import entries, results, stored, verdict
+from onchip.benchmarking import entries, ranking, results
 from onchip.core.errors import InputError
 from onchip.core.files import write_whole
 from onchip.reporting import comparison
@@ -21,14 +21,26 @@ def compare(
     csv: PathLike | None = None,
     html: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Compare the speed and cost of runs and benchmark results, and return the verdict and rows.
+    """Compare the speed, cost and scores of runs and benchmark results.
 
-    A source is a run folder, a result file, what `train` or `bench` returned, or a list of those.
-    Every other argument is the flag of the same name.
+    Args:
+        *sources: Run folders, `run.json` files, result files of `bench`, what `train` or `bench`
+            returned, or lists of those.
+        target_accuracy: Rank runs by their time to this accuracy, a fraction.
+        markdown: A file to write the comparison to as Markdown.
+        csv: A file to write the rows to as CSV.
+        html: A file to write a page with charts to.
+
+    Returns:
+        The `verdict` on speed and cost, `groups` with their `rows`, `scores` with a significance
+        test of the best run against each other one, `notes`, and the files that were `written`.
+
+    Raises:
+        InputError: A source cannot be read or holds no measurement, or an output would replace one.
     """
     names = list(dict.fromkeys(_names(sources)))
     if not names:
-        raise InputError("There is nothing to compare.", stored.WANTED)
+        raise InputError("There is nothing to compare.", entries.EXPECTED)
     loaded = {name: entries.load(name) for name in names}
     writers = (markdown, comparison.markdown), (csv, comparison.csv), (html, comparison.page)
     outputs = [(_output(path), write) for path, write in writers if path is not None]
@@ -39,12 +51,18 @@ def compare(
         for name, (document, _) in loaded.items()
         if document.get("kind") == results.KIND
     }
+    for name in names if target_accuracy is not None else ():
+        if not entries.has_accuracy(loaded[name][0]):
+            raise InputError(
+                f"{name} predicts several labels or a number, so it has no accuracy to reach.",
+                "Leave out --target-accuracy.",
+            )
     target = _target(target_accuracy, benched.values())
     read = [benched.get(name) or entries.from_run(name, *loaded[name], target) for name in names]
     if not any(source.entries for source in read):
         reasons = [note for source in read for note in source.notes]
         raise InputError("None of these holds a measurement.", "\n".join(reasons[:6]))
-    found = {"format": formats.FORMAT, "kind": "comparison", **verdict.comparison(read)}
+    found = {"format": formats.FORMAT, "kind": "comparison", **ranking.comparison(read)}
     if target and target not in (group["target_accuracy"] for group in found["groups"]):
         found["notes"].append(f"Not every row was timed to {target:.2%}, so none is ranked by it.")
     for path, write in outputs:
@@ -62,10 +80,10 @@ def _names(sources: Iterable[Any]) -> Iterable[str]:
         elif isinstance(source, Iterable) and not isinstance(source, dict | bytes):
             yield from _names(source)
         else:
-            raise InputError(f"A {type(source).__name__} cannot be compared.", stored.WANTED)
+            raise InputError(f"A {type(source).__name__} cannot be compared.", entries.EXPECTED)
 
 
-def _target(asked: float | None, benched: Iterable[entries.Source]) -> float | None:
+def _target(asked: float | None, benched: Iterable[entries.Measurements]) -> float | None:
     """Runs are timed to the accuracy asked for, or else to the one that the benchmarks share."""
     if asked is not None:
         return results.checked_accuracy(asked)
@@ -74,7 +92,7 @@ def _target(asked: float | None, benched: Iterable[entries.Source]) -> float | N
 
 
 def _output(given: PathLike) -> Path:
-    """`--csv a.json b.json`, with the file's name forgotten, must not cost a result."""
+    """Refuses to overwrite a result, as `--csv a.json b.json` would."""
     path = Path(given).expanduser()
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a plain file.", "Give the name of a file to write.")

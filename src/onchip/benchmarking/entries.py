@@ -1,43 +1,60 @@
-"""Runs and benchmark results from any machine, read into rows of one shape."""
+"""Reads runs and benchmark results from any machine into rows of one shape, for `compare`."""
 
 import dataclasses
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from onchip.benchmarking import results, stored
+from onchip.benchmarking import results
+from onchip.benchmarking.significance import RunScore
 from onchip.core.errors import InputError
+from onchip.core.validation import convert, require
 from onchip.runs import formats
 from onchip.runs.folder import METRICS, RECORD, RunFolder, local_run
 from onchip.runs.record import checked_record
+from onchip.runs.scores import interval_of, main_metric
 from onchip.training import receipt
 
 MAX_BYTES = 64 << 20
+EXPECTED = "Give run folders, their run.json files, or files that `onchip bench` wrote."
+SMALLEST, LARGEST = 1e-9, 1e15
+"""Within these, no ratio of two figures overflows."""
+
 Spread = dict[str, Any]
-"""`median`, `low` and `high`. A `high` of None has no end: some seeds missed."""
+"""`median`, `low` and `high`. `high` is None if some seeds missed the target."""
 
 _PLATFORM_WORDS = re.compile(r"(?<![a-z])(cpu|gpu|tpu)(?![a-z])")
+_OPTIMISATION = ("optimizer", "schedule", "loss", "average", "epochs", "steps")
+_POSITIVE = {
+    *("images_per_s", "images_per_s_range", "median", "low", "high"),
+    *("batch_size", "device_count", "target_accuracy", "stepping_s"),
+}
+_NOT_NEGATIVE = {"usd", "usd_per_hour", "cold_usd", "evaluation_s", "seconds", "count"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ToTarget:
+    """The time and cost of reaching an accuracy. They are None if it was missed."""
+
     accuracy: float
     split: str
     cold_s: Spread | None = None
-    """None for a miss."""
     warm_s: Spread | None = None
     usd: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Entry:
+    """A run, or one row of a benchmark result."""
+
     name: str
     recipe: str
     platform: str
     device: str
-    """From the receipt, never from a name."""
+    """From the receipt, never from a file's name."""
     device_count: int
     precision: str
     receipt: str
@@ -45,9 +62,9 @@ class Entry:
     images_per_s: Spread | None
     usd_per_hour: float | None
     work: dict[str, tuple[str, str]]
-    """For each thing that must be equal for the work to be the same: its identity, and words."""
+    """Each thing that must be equal for speeds to be comparable: its value and a description."""
     to_target: ToTarget | None = None
-    accuracy: float | None = None
+    score: RunScore | None = None
     total_s: float | None = None
     total_usd: float | None = None
 
@@ -57,100 +74,157 @@ class Entry:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Measurements:
+    """What one argument of `compare` holds."""
+
     entries: list[Entry]
     notes: list[str]
 
 
 def load(given: str | os.PathLike[str]) -> tuple[dict[str, Any], RunFolder | None]:
-    """The checked document that `given` names, and its run folder if it is in one."""
+    """Read and check a run folder, a `run.json` file or a benchmark result.
+
+    Returns:
+        The record or the result, and the run's folder if the record is in one.
+    """
     name, path = os.fspath(given), local_run(given)
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises on an overlong name)
         if not RunFolder(path).holds_run():
             inside = sorted(path.glob(f"*/{RECORD}"))
-            fix = f"Name the runs in it, such as {inside[0].parent}." if inside else stored.WANTED
+            fix = f"Name the runs in it, such as {inside[0].parent}." if inside else EXPECTED
             raise InputError(f"{name} holds no run.", fix)
         path /= RECORD
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror}.", stored.WANTED) from None
+        raise InputError(f"{name} cannot be read: {error.strerror}.", EXPECTED) from None
     if len(raw) > MAX_BYTES:
-        raise InputError(f"{name} is over 64 MiB, too large for a result.", stored.WANTED)
+        raise InputError(f"{name} is over 64 MiB, too large for a result.", EXPECTED)
     try:
         document = formats.load_json(raw, name)
     except formats.NewerFormat:
         raise
     except InputError as error:
-        raise InputError(error.cause, stored.WANTED) from None
+        raise InputError(error.cause, EXPECTED) from None
     if document.get("kind") == results.KIND:
-        return stored.checked(stored.Result, document, name), None
+        return _check_ranges(results.checked_result(document, name), name), None
     if "receipt" not in document:
-        raise InputError(f"{name} is neither a run nor a result of `bench`.", stored.WANTED)
-    record = stored.checked(stored.Run, dict(checked_record(raw, name)), name)
-    whole = path.name == RECORD and (path.parent / METRICS).is_file()
-    return record, RunFolder(path.parent) if whole else None
+        raise InputError(f"{name} is neither a run nor a result of `bench`.", EXPECTED)
+    record = _check_ranges(dict(checked_record(raw, name)), name)
+    in_folder = path.name == RECORD and (path.parent / METRICS).is_file()
+    return record, RunFolder(path.parent) if in_folder else None
 
 
-def from_result(name: str, document: dict[str, Any]) -> Source:
+def _check_ranges(document: dict[str, Any], name: str) -> dict[str, Any]:
+    """Refuse figures that no measurement gives, because a comparison divides by them."""
+    pending: list[tuple[str, Any]] = [("", document)]
+    while pending:
+        key, value = pending.pop()
+        if isinstance(value, dict) and key not in ("options", "interval", "arguments"):
+            pending += [(key if key == "seconds" else inner, v) for inner, v in value.items()]
+        elif isinstance(value, list):
+            pending += [(key, item) for item in value]
+        elif type(value) in (int, float) and key in _POSITIVE | _NOT_NEGATIVE:
+            least, rule = (SMALLEST, "above 0") if key in _POSITIVE else (0, "0 or more")
+            where = f"{name} is damaged: {key}"
+            require(least <= value <= LARGEST, where, value, f"a measurable figure, {rule}")
+    return document
+
+
+def from_result(name: str, document: dict[str, Any]) -> Measurements:
+    """The measured rows of the benchmark result `document`, which the user calls `name`."""
     entries, notes = [], [f"{name}: {note}" for note in document.get("notes", ())]
     for row in document["results"]:
         if not row["measured"]:
             what = f"{row['recipe'] or 'training'} on the {row['platform'].upper()}"
             notes.append(f"{name} did not measure {what}. {row['reason']}")
             continue
-        ends, to_target = None, None
+        speeds, to_target = None, None
         if ms := row.get("ms_per_step"):
-            ends = [1000 * row["batch_size"] / ms[end] for end in ("high", "low")]
-        if race := row.get("to_target"):
-            ends = [seed["images_per_s"] for seed in row["seeds"] if seed["images_per_s"]]
-            times = {key: race[key] for key in ("split", "cold_s", "warm_s")}
-            to_target = ToTarget(accuracy=row["target_accuracy"], usd=race["cold_usd"], **times)
+            speeds = [1000 * row["batch_size"] / ms[end] for end in ("high", "low")]
+        if timed := row.get("to_target"):
+            speeds = [seed["images_per_s"] for seed in row["seeds"] if seed["images_per_s"]]
+            times = {key: timed[key] for key in ("split", "cold_s", "warm_s")}
+            to_target = ToTarget(accuracy=row["target_accuracy"], usd=timed["cold_usd"], **times)
         usd = document["price"] and document["price"]["usd_per_hour"]
-        entries.append(_entry(name, row, ends, usd_per_hour=usd, to_target=to_target))
-    return Source(entries, notes + _misnamed(name, entries))
+        entries.append(_entry(name, row, speeds, usd_per_hour=usd, to_target=to_target))
+    return Measurements(entries, notes + _misleading_name(name, entries))
+
+
+def has_accuracy(record: Mapping[str, Any]) -> bool:
+    """Whether a run is scored by accuracy, which those with several labels or a number are not."""
+    return bool(record.get("task", "single") == "single")
 
 
 def from_run(
     name: str, record: dict[str, Any], folder: RunFolder | None, target: float | None
-) -> Source:
+) -> Measurements:
+    """A run's entry.
+
+    Args:
+        name: What the user calls the run.
+        record: Its `run.json`.
+        folder: Its folder, if the record is in one.
+        target: An accuracy, to which the time is read from the run's metrics.
+
+    Returns:
+        One entry, or none if the run has taken no step, and notes for the user.
+    """
     if record["receipt"] is None:
-        return Source([], [f"{name} is left out: no device has taken a step of it yet."])
-    stretches, notes = record["receipt"]["stretches"], []
-    speaker = receipt.main_attempt(stretches)
+        return Measurements([], [f"{name} is left out: it has not taken a training step yet."])
+    attempts, notes, to_target = record["receipt"]["stretches"], [], None
+    main = receipt.main_attempt(attempts)
     if record["status"] != "finished":
         notes.append(f"{name} has not finished: it is {record['status']}.")
-    if len(used := dict.fromkeys(map(_hardware, stretches))) > 1:
-        notes.append(
-            f"{name} ran on {' and on '.join(used)}. Its speed is on {_hardware(speaker)}."
-        )
-    if target is not None and folder is None:
+    if len(used := dict.fromkeys(map(_hardware, attempts))) > 1:
+        notes.append(f"{name} ran on {' and on '.join(used)}. Its speed is on {_hardware(main)}.")
+    if target and not has_accuracy(record):
+        notes.append(f"{name} has no time to the target, because it is not scored by accuracy.")
+    elif target and folder:
+        to_target = _to_target(name, record, folder, target)
+    elif target:
         notes.append(f"{name} has no time to the target without its folder's {METRICS}.")
     entry = _entry(
         name,
         record,
-        speaker.get("images_per_s_range"),
-        usd_per_hour=speaker.get("usd_per_hour"),
-        to_target=_to_target(name, record, folder, target) if folder and target else None,
-        accuracy=record["result"] and record["result"]["accuracy"],
+        main.get("images_per_s_range"),
+        usd_per_hour=main.get("usd_per_hour"),
+        to_target=to_target,
+        score=_score(name, record, folder) if record["result"] else None,
         total_s=record["timing"]["total_s"],
         total_usd=(record.get("cost") or {}).get("usd"),
     )
-    return Source([entry], notes + _misnamed(name, [entry]))
+    return Measurements([entry], notes + _misleading_name(name, [entry]))
 
 
-def _entry(name: str, found: dict[str, Any], ends: list[float] | None, **more: Any) -> Entry:
-    evidence, speed = found["receipt"], found["receipt"]["images_per_s"]
-    speeds = [speed, *(ends or ())]
+def _score(name: str, record: dict[str, Any], folder: RunFolder | None) -> RunScore:
+    result, metric = record["result"], main_metric(record["result"])
+    return RunScore(
+        name=name,
+        metric=metric,
+        value=result[metric],
+        interval=interval_of(result),
+        count=int(result["count"]),
+        split=result["split"],
+        classes=tuple(record["classes"]),
+        fingerprint=record["data"]["fingerprint"],
+        per_image=folder.scores() if folder else None,
+    )
+
+
+def _entry(name: str, found: dict[str, Any], others: list[float] | None, **more: Any) -> Entry:
+    """`found` is a run's record or a result's row, and `others` the range of its speeds."""
+    hardware, speed = found["receipt"], found["receipt"]["images_per_s"]
+    speeds = [speed, *(others or ())]
     return Entry(
         name=name,
         recipe=PureWindowsPath(found["recipe"]).name.removesuffix(".toml"),
-        platform=evidence["platform"],
-        device=evidence["device_name"],
-        device_count=evidence["device_count"],
-        precision=evidence["precision"],
-        receipt=evidence["verdict"],
+        platform=hardware["platform"],
+        device=hardware["device_name"],
+        device_count=hardware["device_count"],
+        precision=hardware["precision"],
+        receipt=hardware["verdict"],
         batch_size=found["settings"]["phase"][-1]["batch_size"],
         images_per_s=speed and {"median": speed, "low": min(speeds), "high": max(speeds)},
         work=_work(found),
@@ -159,64 +233,67 @@ def _entry(name: str, found: dict[str, Any], ends: list[float] | None, **more: A
 
 
 def _work(found: dict[str, Any]) -> dict[str, tuple[str, str]]:
-    def identity(*values: Any) -> str:
+    def key(*values: Any) -> str:
         return json.dumps(values, sort_keys=True)
 
     model, settings, data = found["model"], found["settings"], found["data"]
     phases, precision = settings["phase"], found["receipt"]["precision"]
     shape, batch = "x".join(map(str, model["input"])), f"{phases[-1]['batch_size']:,}"
     size = f"{model['architecture']} with {model['parameters']:,} parameters on {shape}"
-    trained = "the classifier alone" if phases[-1].get("inputs") == "features" else "the network"
-    learning = [{key: phase.get(key) for key in stored.LEARNING} for phase in phases]
+    trained = "the classifier alone" if phases[-1]["inputs"] == "features" else "the network"
+    optimisation = [{name: phase.get(name) for name in _OPTIMISATION} for phase in phases]
     return {
-        "model": (identity(size, settings["model"].get("options")), size),
-        "trained part": (identity(trained, phases[-1].get("trainable")), trained),
+        "model": (key(size, settings["model"].get("options")), size),
+        "trained part": (key(trained, phases[-1].get("trainable")), trained),
         "batch size": (batch, batch),
         "data": (data["fingerprint"], data["source"]) if data else ("", "synthetic"),
         "precision": (precision, precision),
-        "augmentation": (identity(settings["augment"]), ""),
-        "optimiser or schedule": (identity(learning), ""),
+        "augmentation": (key(settings["augment"]), ""),
+        "optimiser or schedule": (key(optimisation), ""),
     }
 
 
 def _to_target(name: str, record: dict[str, Any], folder: RunFolder, target: float) -> ToTarget:
-    """By the clocks of `bench`: up to the first evaluation at the target, without evaluation."""
+    """Timed as `bench` does: up to the first evaluation at the target, without evaluations."""
     scored = (row for row in folder.metrics() if row["split"] != "train")
-    if (row := next((row for row in scored if row["accuracy"] >= target), None)) is None:
+    if (row := next((row for row in scored if row.get("accuracy", 0) >= target), None)) is None:
         return ToTarget(accuracy=target, split="val" if record["data"]["val"] else "test")
-    row = stored.checked(stored.Evaluation, row, f"{name}: {METRICS}")
-    cold, warm = max(row["seconds"] - row["evaluation_s"], row["stepping_s"]), row["stepping_s"]
-    paid = [*record.get("false_starts", ()), *record["receipt"]["stretches"]]
-    hourly = _mean_price(paid, row["seconds"])
+    where = f"{name}: {METRICS}"
+    warm, evaluating = (
+        convert(float, row.get(key), f"{where} is damaged: {key}")
+        for key in ("stepping_s", "evaluation_s")
+    )
+    cold = max(_check_ranges(row, where)["seconds"] - evaluating, warm)
+    attempts = [*record.get("false_starts", ()), *record["receipt"]["stretches"]]
     return ToTarget(
         accuracy=target,
         split=row["split"],
         cold_s=dict.fromkeys(("median", "low", "high"), cold),
         warm_s=dict.fromkeys(("median", "low", "high"), warm),
-        usd=results.usd(cold, hourly),
+        usd=results.usd(cold, _mean_price(attempts, row["seconds"])),
     )
 
 
-def _mean_price(stretches: list[receipt.Attempt], seconds: float) -> float | None:
-    """Over the run's first `seconds`."""
+def _mean_price(attempts: list[receipt.Attempt], seconds: float) -> float | None:
+    """The hourly price over the run's first `seconds`."""
     weighted, counted = 0.0, 0.0
-    for one in stretches:
-        if (part := min(sum(one["seconds"].values()), seconds - counted)) > 0:
-            if one.get("usd_per_hour") is None:
+    for attempt in attempts:
+        if (part := min(sum(attempt["seconds"].values()), seconds - counted)) > 0:
+            if attempt.get("usd_per_hour") is None:
                 return None
-            weighted, counted = weighted + part * one["usd_per_hour"], counted + part
+            weighted, counted = weighted + part * attempt["usd_per_hour"], counted + part
     return weighted / counted if counted else None
 
 
-def _hardware(stretch: receipt.Attempt) -> str:
-    return f"{stretch['device_count']} x {stretch['device_name']}"
+def _hardware(attempt: receipt.Attempt) -> str:
+    return f"{attempt['device_count']} x {attempt['device_name']}"
 
 
-def _misnamed(name: str, entries: list[Entry]) -> list[str]:
+def _misleading_name(name: str, entries: list[Entry]) -> list[str]:
     path = Path(name)
     own = path.parent.name if path.name == RECORD else path.name
-    claimed = set(_PLATFORM_WORDS.findall(own.lower()))
+    named = set(_PLATFORM_WORDS.findall(own.lower()))
     real = {entry.platform for entry in entries}
-    if not claimed or not real or claimed & real:
+    if not named or not real or named & real:
         return []
     return [f"Despite its name, {name} ran on the {' and '.join(sorted(real)).upper()}."]

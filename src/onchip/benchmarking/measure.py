@@ -36,11 +36,11 @@ SMALL_IMAGE, CIFAR_IMAGE = (28, 28, 1), (32, 32, 3)
 """For recipes that take their image size from the data."""
 DATA_BYTES = 32 << 20
 ENDLESS = LONG_DISPATCH * 10**7
-GENTLE_RATE = 1e-4
-"""Random labels must not make the loss diverge. Rates are data, so the program is the same."""
+SMALL_LR = 1e-4
+"""Random labels must not make the loss diverge. The compiled step is the same at any rate."""
 
 
-def synthetic_job(trial: Trial, target: Target) -> tuple[TrainSetup, Variables]:
+def synthetic_setup(trial: Trial, target: Target) -> tuple[TrainSetup, Variables]:
     """The setup, which has one endless phase that never evaluates, and its first weights."""
     name = str(trial.recipe)
     recipe = resolve.round_batch_sizes(_endless(load.load(name), trial), len(target.devices), 1)
@@ -48,7 +48,7 @@ def synthetic_job(trial: Trial, target: Target) -> tuple[TrainSetup, Variables]:
     classes = tuple(ImageClass.of(str(number)) for number in range(count))
     usual = CIFAR_IMAGE if "cifar" in Path(name).name.lower() else SMALL_IMAGE
     card, weights = _model(recipe, classes, usual)
-    data = Prepared.of_stores(classes, {"train": _noise(recipe, card.preprocess, count)})
+    data = Prepared.of_stores(classes, {"train": _random_images(recipe, card.preprocess, count)})
     setup = TrainSetup(recipe_name=name, recipe=recipe, card=card, data=data, target=target)
     return setup, weights or setup.initial_variables()
 
@@ -68,9 +68,7 @@ def _endless(recipe: Recipe, trial: Trial) -> Recipe:
         steps=ENDLESS,
         evaluate_every=ENDLESS,
         batch_size=trial.batch_size or last.batch_size,
-        schedule=dataclasses.replace(
-            last.schedule, lr=GENTLE_RATE, base_batch_size=None, warmup=0.0
-        ),
+        schedule=dataclasses.replace(last.schedule, lr=SMALL_LR, base_batch_size=None, warmup=0.0),
     )
     size = trial.image_size or recipe.input.size
     wanted = dataclasses.replace(recipe.input, size=size, cpu_size=None)
@@ -106,7 +104,7 @@ def _model(
     return card, None
 
 
-def _noise(recipe: Recipe, preprocess: Preprocess, classes: int) -> Store:
+def _random_images(recipe: Recipe, preprocess: Preprocess, classes: int) -> Store:
     height, width, channels = preprocess.shape
     if recipe.augment.crop_area and max(height, width) > resolve.SMALL_SIDE:
         height, width = round(height * CROP_MARGIN), round(width * CROP_MARGIN)
@@ -117,7 +115,7 @@ def _noise(recipe: Recipe, preprocess: Preprocess, classes: int) -> Store:
     return memory_store(pixels, rng.integers(0, classes, count, np.int32))
 
 
-Tell = Callable[[str], None]
+ReportStatus = Callable[[str], None]
 """Takes what the process is doing, for the report of a process that runs out of time."""
 
 FLOPS_BETWEEN_MARKS = 2e9
@@ -144,20 +142,32 @@ def time_steps(
     setup: TrainSetup,
     weights: Variables,
     clock: Clock,
-    tell: Tell,
+    report_status: ReportStatus,
     *,
     seconds: float,
     deadline: float,
 ) -> dict[str, Any]:
-    """Time the steps for `seconds`, or for as long as a spread needs, until `deadline`."""
+    """Compile the training step and time it.
+
+    Args:
+        setup: From `synthetic_setup`.
+        weights: The initial weights.
+        clock: The process's clock.
+        report_status: Is told what the process is doing.
+        seconds: How long to time steps for. Slow steps get longer, to give a spread.
+        deadline: The `time.time()` by which it must return.
+
+    Returns:
+        The measured keys of a result's row.
+    """
     batch_size = setup.recipe.phase[0].batch_size
     flops = setup.forward_flops * TRAINING_PASSES
     timer = _StepTimer(seconds, deadline)
     trainer = Trainer(setup, TrainContext(clock), [timer])
-    tell("compiling")
+    report_status("compiling")
     with clock.doing("compile"):
         phase, programs, cached = _compile(trainer, weights, flops * batch_size)
-    tell(f"taking steps, after {clock.spent()['compile']:.0f} s of compiling")
+    report_status(f"taking steps, after {clock.spent()['compile']:.0f} s of compiling")
     trainer.run_steps(phase, programs)
     trainer.monitor.stop()
     if len(blocks := receipt.seconds_per_step(timer.marks)) < FEWEST_BLOCKS:
@@ -199,7 +209,7 @@ def _compile(
     jax.monitoring.register_event_listener(lambda event, **_: events.add(event))
     program = lowered.compile()
     cached = "/jax/compilation_cache/cache_hits" in events
-    _check_room(program, setup)
+    _check_memory(program, setup)
     init_optimizer = phase.step.lower_init().compile()
     with trainer.clock.doing("data"):
         phase.loader.load()
@@ -207,14 +217,14 @@ def _compile(
     return phase, {length: program}, cached
 
 
-def _check_room(program: Any, setup: TrainSetup) -> None:
+def _check_memory(program: Any, setup: TrainSetup) -> None:
     """An accelerator refuses a step that is too large. A CPU would swap, or lose other work."""
     if setup.target.platform != "cpu" or (analysis := program.memory_analysis()) is None:
         return
     needed = analysis.temp_size_in_bytes + analysis.argument_size_in_bytes
-    if needed > (room := chips.memory_bytes(setup.target)):
+    if needed > (available := chips.memory_bytes(setup.target)):
         raise OnchipError(
-            f"A step needs {needed / 1e9:.1f} GB of memory, and there are {room / 1e9:.1f}.",
+            f"A step needs {needed / 1e9:.1f} GB of memory, and there are {available / 1e9:.1f}.",
             "Lower --batch-size.",
         )
 
@@ -222,8 +232,10 @@ def _check_room(program: Any, setup: TrainSetup) -> None:
 class _AccuracyTimer(Callback):
     """Asks for a stop at the first evaluation that reaches `accuracy`, and notes the times."""
 
-    def __init__(self, accuracy: float, split: str, clock: Clock, tell: Tell) -> None:
-        self._accuracy, self._clock, self._tell = accuracy, clock, tell
+    def __init__(
+        self, accuracy: float, split: str, clock: Clock, report_status: ReportStatus
+    ) -> None:
+        self._accuracy, self._clock, self._report_status = accuracy, clock, report_status
         self.outcome: dict[str, Any] = dict.fromkeys(("cold_s", "warm_s", "reason"))
         self.outcome |= {"reached": False, "accuracy": 0.0, "split": split, "step": 0}
 
@@ -231,7 +243,7 @@ class _AccuracyTimer(Callback):
         clock, best = self._clock, max(self.outcome["accuracy"], scores.metrics["accuracy"])
         self.outcome.update(step=scores.step, accuracy=best)
         if best < self._accuracy:
-            self._tell(f"training, with at best {best:.2%} by step {scores.step:,}")
+            self._report_status(f"training, with at best {best:.2%} by step {scores.step:,}")
             return False
         cold = clock.total() - clock.spent()["evaluation"]
         self.outcome.update(reached=True, cold_s=cold, warm_s=clock.stepping())
@@ -239,12 +251,23 @@ class _AccuracyTimer(Callback):
 
 
 def time_to_accuracy(
-    setup: TrainSetup, clock: Clock, tell: Tell, accuracy: float
+    setup: TrainSetup, clock: Clock, report_status: ReportStatus, accuracy: float
 ) -> dict[str, Any]:
-    """Train until the first evaluation at `accuracy`. The times leave evaluation out."""
-    timer = _AccuracyTimer(accuracy, setup.monitored_split, clock, tell)
+    """Train until the first evaluation that reaches an accuracy.
+
+    Args:
+        setup: What to train.
+        clock: The process's clock.
+        report_status: Is told what the process is doing.
+        accuracy: The target.
+
+    Returns:
+        The measured keys of a result's row, with the times under `outcome`. They exclude
+        evaluations.
+    """
+    timer = _AccuracyTimer(accuracy, setup.monitored_split, clock, report_status)
     trainer, weights = Trainer(setup, TrainContext(clock), [timer]), setup.initial_variables()
-    tell("compiling, or training up to the first evaluation")
+    report_status("compiling, or training up to the first evaluation")
     try:
         trainer.fit(weights)
     except Diverged as error:
@@ -259,18 +282,18 @@ def _describe(trainer: Trainer, steps: int) -> dict[str, Any]:
     setup, seconds = trainer.setup, trainer.clock.spent()
     placed = sorted(trainer.use.devices, key=lambda device: device.id)
     report = trainer.monitor.report(placed)
-    stretch = receipt.describe_attempt(setup.target, placed, report, trainer.use.speed)
-    # What held the steps back. Start-up and compiling would swamp any trial this short.
+    attempt = receipt.describe_attempt(setup.target, placed, report, trainer.use.speed)
+    # The bottleneck is that of the steps. Start-up and compiling dominate a trial this short.
     stepping = {key: spent * (key in ("steps", "waiting")) for key, spent in seconds.items()}
     return {
         "batch_size": setup.recipe.phase[-1].batch_size,
         "steps": steps,
-        "images_per_s": stretch["images_per_s"],
+        "images_per_s": attempt["images_per_s"],
         "compile_s": seconds["compile"],
-        "peak_memory_bytes": stretch.get("peak_memory_bytes"),
-        "share_of_peak": stretch["share_of_peak"],
-        "receipt": stretch
-        | {"seconds": seconds, "bottleneck": receipt.bottleneck(stretch | {"seconds": stepping})},
+        "peak_memory_bytes": attempt.get("peak_memory_bytes"),
+        "share_of_peak": attempt["share_of_peak"],
+        "receipt": attempt
+        | {"seconds": seconds, "bottleneck": receipt.bottleneck(attempt | {"seconds": stepping})},
         "model": describe_model(setup),
         "settings": to_dict(setup.recipe),
     }

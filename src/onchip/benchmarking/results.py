@@ -1,24 +1,107 @@
-"""From what the trials' processes found to the rows of a result file."""
+"""The result file of `bench`: its rows, made from what the trials measured, and its types."""
 
 import datetime
 import math
 import platform
 import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import onchip
 from onchip.benchmarking.trials import Trial
-from onchip.core.validation import require
+from onchip.core.errors import InputError
+from onchip.core.validation import convert, require
 from onchip.hardware import host
 from onchip.hardware.facts import Facts
+from onchip.runs.record import HardwareRecord, ModelRecord, Settings
 
 KIND = "bench"
 Row = dict[str, Any]
-TRUST = ("contradicted", "unwitnessed", "confirmed")
+VERDICTS_WORST_FIRST = ("contradicted", "unwitnessed", "confirmed")
 
 
-def heading(facts: Facts) -> dict[str, Any]:
+class _Spread(TypedDict):
+    median: float
+    low: float
+    high: float
+
+
+class _Times(TypedDict):
+    median: float
+    low: float
+    high: float | None
+
+
+class _ToTarget(TypedDict):
+    split: str
+    cold_s: _Times | None
+    warm_s: _Times | None
+    cold_usd: float | None
+
+
+class _Seed(TypedDict):
+    images_per_s: float | None
+
+
+class _Data(TypedDict):
+    source: str
+    fingerprint: str
+
+
+class _AnyRow(TypedDict):
+    recipe: str | None
+    platform: str
+    measured: bool
+    reason: str | None
+
+
+class _MeasuredRow(TypedDict):
+    recipe: str
+    batch_size: int
+    model: ModelRecord
+    settings: Settings
+    data: _Data | None
+    receipt: HardwareRecord
+
+
+class _StepRow(_MeasuredRow):
+    ms_per_step: _Spread
+
+
+class _AccuracyRow(_MeasuredRow):
+    target_accuracy: float
+    to_target: _ToTarget
+    seeds: list[_Seed]
+    ms_per_step: NotRequired[_Spread]
+
+
+class _Price(TypedDict):
+    usd_per_hour: float
+
+
+class _Result(TypedDict):
+    price: _Price | None
+    results: list[_AnyRow]
+    notes: NotRequired[list[str]]
+
+
+def checked_result(document: dict[str, Any], name: str) -> dict[str, Any]:
+    """A stored result with the types of its keys checked. Error messages call it `name`."""
+    try:
+        document = convert(_Result, document, "it")
+        for number, row in enumerate(document["results"], start=1):
+            if row["measured"]:
+                kind = _StepRow if row.get("to_target") is None else _AccuracyRow
+                row |= convert(kind, row, f"result {number}")
+                require(bool(row["settings"]["phase"]), "phase", [], "a list of phases")
+    except InputError as error:
+        cause = error.cause.removeprefix("it: ")
+        raise InputError(f"{name} is damaged: {cause}", "Copy it again.") from None
+    return document
+
+
+def header(facts: Facts) -> dict[str, Any]:
+    """The keys that describe the machine and its software."""
     return {
         "kind": KIND,
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -44,12 +127,14 @@ def checked_accuracy(accuracy: float) -> float:
 
 
 def not_measured(trial: Trial, reason: str) -> Row:
+    """The row of a trial that failed or was not started."""
     asked = {key: getattr(trial, key) for key in ("recipe", "platform", "devices", "batch_size")}
-    target = trial.race.accuracy if trial.race else None
+    target = trial.to_accuracy.accuracy if trial.to_accuracy else None
     return asked | {"target_accuracy": target, "measured": False, "reason": reason}
 
 
-def timed(trial: Trial, found: Row, usd_per_hour: float | None) -> Row:
+def step_row(trial: Trial, found: Row, usd_per_hour: float | None) -> Row:
+    """The row of a trial whose process measured `found`."""
     receipt = found["receipt"]
     return not_measured(trial, "") | {
         "platform": receipt["platform"],
@@ -61,8 +146,8 @@ def timed(trial: Trial, found: Row, usd_per_hour: float | None) -> Row:
     }
 
 
-def raced(trial: Trial, seeds: Sequence[Row], usd_per_hour: float | None) -> Row:
-    """The median over the seeds, among which a miss counts as for ever."""
+def accuracy_row(trial: Trial, seeds: Sequence[Row], usd_per_hour: float | None) -> Row:
+    """The median over the seeds, with a miss counted as infinitely slow."""
     outcomes = seed_outcomes(seeds)
     reached = 2 * sum(outcome["reached"] for outcome in outcomes) > len(outcomes)
     to_target: dict[str, Any] = {"reached": reached, "split": outcomes[0]["split"]}
@@ -72,12 +157,14 @@ def raced(trial: Trial, seeds: Sequence[Row], usd_per_hour: float | None) -> Row
         ends = {"low": min(times), "high": high if high < math.inf else None}
         to_target[f"{clock}_s"] = {"median": median, **ends} if reached else None
         to_target[f"{clock}_usd"] = usd(median, usd_per_hour) if reached else None
-    # The seed of middling speed speaks for all, unless another's receipt is worse.
+    # The row shows the seed of median speed, unless another's receipt has a worse verdict.
     by_speed = sorted(seeds, key=lambda seed: seed["images_per_s"] or 0)
     middle = by_speed[len(seeds) // 2]
-    shown = min([middle, *seeds], key=lambda seed: TRUST.index(seed["receipt"]["verdict"]))
+    shown = min(
+        [middle, *seeds], key=lambda seed: VERDICTS_WORST_FIRST.index(seed["receipt"]["verdict"])
+    )
     found = {key: value for key, value in shown.items() if key != "outcome"}
-    return timed(trial, found, usd_per_hour) | {"to_target": to_target, "seeds": outcomes}
+    return step_row(trial, found, usd_per_hour) | {"to_target": to_target, "seeds": outcomes}
 
 
 def seed_outcomes(seeds: Sequence[Row]) -> list[Row]:

@@ -21,8 +21,8 @@ from onchip.hardware.target import Platform
 
 
 @dataclasses.dataclass(frozen=True)
-class Standard:
-    """The same on every device, so that speed-ups compare like with like."""
+class SuiteSettings:
+    """The same on every device, so that speeds are comparable."""
 
     batch_size: int
     classes: int
@@ -30,12 +30,12 @@ class Standard:
 
 
 SUITE = {
-    "mnist-mlp": Standard(128, 10),
-    "mnist-lenet": Standard(64, 10),
-    "fashion-cnn": Standard(128, 10),
-    "photos-cnn": Standard(16, 2),
-    "imagenet-resnet50": Standard(32, 1000, heavy=True),
-    "imagenet-inception-v3": Standard(32, 1000, heavy=True),
+    "mnist-mlp": SuiteSettings(128, 10),
+    "mnist-lenet": SuiteSettings(64, 10),
+    "fashion-cnn": SuiteSettings(128, 10),
+    "photos-cnn": SuiteSettings(16, 2),
+    "imagenet-resnet50": SuiteSettings(32, 1000, heavy=True),
+    "imagenet-inception-v3": SuiteSettings(32, 1000, heavy=True),
 }
 
 
@@ -58,7 +58,7 @@ class Trial:
     batch_size: int | None = None
     image_size: int | None = None
     precision: str = "auto"
-    race: TimeToAccuracy | None = None
+    to_accuracy: TimeToAccuracy | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,48 +86,59 @@ def platforms(facts: Facts, device: str) -> list[Platform]:
     return chosen
 
 
-def lay_out(
+def plan(
     common: Trial,
     recipes: Sequence[str | None],
     on: Sequence[Platform],
     batch_sizes: Sequence[int],
     device_counts: Sequence[int],
 ) -> list[Trial]:
-    """Light work first, so that what the budget cuts off is the least that it can be."""
+    """Every combination of the settings, as trials.
+
+    Args:
+        common: The settings that all trials share.
+        recipes: The recipes to time.
+        on: The platforms to time them on.
+        batch_sizes: The batch sizes to sweep, if any.
+        device_counts: The device counts to sweep, if any.
+
+    Returns:
+        The trials, the quickest first, so that as few as possible exceed the budget.
+    """
     trials = []
     sizes: list[int | None] = [*batch_sizes] or [None]
     for recipe, size, platform in itertools.product(recipes, sizes, on):
-        if size is None and recipe in SUITE and not common.race:
+        if size is None and recipe in SUITE and not common.to_accuracy:
             size = SUITE[recipe].batch_size
         trial = dataclasses.replace(common, recipe=recipe, batch_size=size, platform=platform)
-        if platform == "cpu" and len(on) > 1:  # The baseline is the CPU as it is.
+        if platform == "cpu" and len(on) > 1:  # The CPU baseline keeps its defaults.
             trials.append(dataclasses.replace(trial, precision="auto"))
         else:
             trials += [dataclasses.replace(trial, devices=n) for n in device_counts] or [trial]
 
-    def lateness(trial: Trial) -> int:
-        standard = SUITE.get(trial.recipe or "")
-        slow = bool(trial.race or (standard and standard.heavy))
+    def slowness(trial: Trial) -> int:
+        settings = SUITE.get(trial.recipe or "")
+        slow = bool(trial.to_accuracy or (settings and settings.heavy))
         return slow * (1 + (trial.platform == "cpu"))
 
-    return sorted(trials, key=lateness)
+    return sorted(trials, key=slowness)
 
 
-ORDER, MESSAGES, LOG = "order", "messages.jsonl", "log"
+REQUEST, MESSAGES, LOG = "request", "messages.jsonl", "log"
 ERRORS = {kind.exit_status: kind for kind in (InputError, HardwareError)}
 
 # With this process's import path, so that the child is the same onchip, however it was found.
 PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; import onchip.benchmarking.worker as w; w.main()"
 
 
-def run(order: TrialRequest) -> dict[str, Any]:
-    """What the child measured. Any other ending is raised, as the error that explains it."""
+def run(request: TrialRequest) -> dict[str, Any]:
+    """Run a trial in a child process, and return what it measured or raise why it failed."""
     environment = dict(os.environ)
-    if order.trial.race:
+    if request.trial.to_accuracy:
         environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Or only one seed would be cold.
     with tempfile.TemporaryDirectory(prefix="onchip-bench-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        (folder / ORDER).write_bytes(pickle.dumps(order))
+        (folder / REQUEST).write_bytes(pickle.dumps(request))
         command = [sys.executable, "-c", PROGRAM, name, *sys.path]
         with (
             (folder / LOG).open("wb") as log,
@@ -138,30 +149,30 @@ def run(order: TrialRequest) -> dict[str, Any]:
             status = None
             try:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    status = process.wait(order.deadline - time.time())
+                    status = process.wait(request.deadline - time.time())
             finally:
                 process.kill()
-        return _ending(folder, status)
+        return _read_outcome(folder, status)
 
 
-def tell(folder: Path, **message: Any) -> None:
-    """From the child: what it is `doing`, then its `result` or its `error`."""
+def send(folder: Path, **message: Any) -> None:
+    """Called by the child with what it is `doing`, and then its `result` or its `error`."""
     with (folder / MESSAGES).open("a", encoding="utf-8") as file:
         file.write(json.dumps(message, allow_nan=False) + "\n")
 
 
-def _ending(folder: Path, status: int | None) -> dict[str, Any]:
-    told: dict[str, Any] = {"doing": "starting up"}
+def _read_outcome(folder: Path, status: int | None) -> dict[str, Any]:
+    messages: dict[str, Any] = {"doing": "starting up"}
     with contextlib.suppress(FileNotFoundError, ValueError):  # The kill can cut a line short.
         for line in (folder / MESSAGES).read_bytes().splitlines():
-            told |= json.loads(line)
-    if "result" in told:
-        return told["result"]
-    if error := told.get("error"):
+            messages |= json.loads(line)
+    if "result" in messages:
+        return messages["result"]
+    if error := messages.get("error"):
         raise ERRORS.get(error["status"], OnchipError)(error["cause"], error["fix"])
     if status is None:
-        raise OnchipError(f"The budget ran out while it was {told['doing']}.")
+        raise OnchipError(f"The budget ran out while it was {messages['doing']}.")
     printed = (folder / LOG).read_text("utf-8", "replace").strip().splitlines()
     how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
     hint = "The system may have run out of memory." if status == -9 else "".join(printed[-1:])
-    raise OnchipError(f"Its process {how} while it was {told['doing']}.", hint[:300])
+    raise OnchipError(f"Its process {how} while it was {messages['doing']}.", hint[:300])

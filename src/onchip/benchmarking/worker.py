@@ -1,4 +1,4 @@
-"""The process that `bench` starts for each trial. Only this side starts JAX."""
+"""The process that `bench` starts for each trial. Only this process imports JAX."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ from onchip.benchmarking.trials import TimeToAccuracy, TrialRequest
 from onchip.config import TrainConfig
 from onchip.core import notes
 from onchip.core.allocator import keep_large_blocks
-from onchip.core.errors import OnchipError
+from onchip.core.errors import InputError, OnchipError
 from onchip.hardware.select import select
 from onchip.hardware.target import Target
 from onchip.training.context import Clock
@@ -27,21 +27,21 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     folder = Path(sys.argv[1])
-    tell = functools.partial(trials.tell, folder)
+    send = functools.partial(trials.send, folder)
     try:
-        order = pickle.loads((folder / trials.ORDER).read_bytes())
-        tell(result=carry_out(order, lambda doing: tell(doing=doing)))
+        request = pickle.loads((folder / trials.REQUEST).read_bytes())
+        send(result=run_trial(request, lambda doing: send(doing=doing)))
     except OnchipError as error:
-        tell(error={"status": error.exit_status, "cause": error.cause, "fix": error.fix})
+        send(error={"status": error.exit_status, "cause": error.cause, "fix": error.fix})
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"
         fix = "Lower --batch-size." if "RESOURCE_EXHAUSTED" in cause else ""
-        tell(error={"status": 1, "cause": cause, "fix": fix})
-    os._exit(0)  # Taking JAX down in good order would only spend the budget.
+        send(error={"status": 1, "cause": cause, "fix": fix})
+    os._exit(0)  # Shutting JAX down cleanly would only use up the budget.
 
 
 def _end_with_parent() -> None:
-    """The parent holds the other end of stdin, so not even its sudden death leaves an orphan."""
+    """Exit when the parent does, even if it is killed: it holds the other end of stdin."""
     if sys.platform == "win32":  # There a pending read of stdin blocks the loading of libraries.
         import psutil
 
@@ -51,43 +51,49 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def carry_out(order: TrialRequest, tell: Callable[[str], None]) -> dict[str, Any]:
-    trial = order.trial
-    clock = Clock(time.perf_counter() - (time.time() - order.started))
+def run_trial(request: TrialRequest, report_status: Callable[[str], None]) -> dict[str, Any]:
+    trial = request.trial
+    clock = Clock(time.perf_counter() - (time.time() - request.started))
     target = select(trial.platform, count=trial.devices, precision=trial.precision)
-    with notes.collect() as remarks:
-        if trial.race:
-            found = _race(order, trial.race, target, clock, tell)
+    with notes.collect() as collected:
+        if trial.to_accuracy:
+            found = _time_to_accuracy(request, trial.to_accuracy, target, clock, report_status)
         else:
-            from onchip.benchmarking.measure import synthetic_job, time_steps
+            from onchip.benchmarking.measure import synthetic_setup, time_steps
 
-            setup, weights = synthetic_job(trial, target)
-            limits = {"seconds": order.seconds, "deadline": order.deadline}
-            found = time_steps(setup, weights, clock, tell, **limits) | {"data": None}
-    return found | {"notes": remarks}
+            setup, weights = synthetic_setup(trial, target)
+            limits = {"seconds": request.seconds, "deadline": request.deadline}
+            found = time_steps(setup, weights, clock, report_status, **limits) | {"data": None}
+    return found | {"notes": collected}
 
 
-def _race(
-    order: TrialRequest,
-    race: TimeToAccuracy,
+def _time_to_accuracy(
+    request: TrialRequest,
+    wanted: TimeToAccuracy,
     target: Target,
     clock: Clock,
-    tell: Callable[[str], None],
+    report_status: Callable[[str], None],
 ) -> dict[str, Any]:
     from onchip.benchmarking.measure import time_to_accuracy
     from onchip.training.prepare import build_setup
 
-    trial = order.trial
+    trial = request.trial
     config = TrainConfig(
-        data=race.data,
+        data=wanted.data,
         recipe=trial.recipe,
-        epochs=race.epochs,
+        epochs=wanted.epochs,
         batch_size=trial.batch_size,
         image_size=trial.image_size,
-        seed=order.seed,
+        seed=request.seed,
     )
-    tell("reading the data")
+    report_status("reading the data")
     setup = build_setup(config, target, clock)
+    if setup.task.metric != "accuracy":
+        raise InputError(
+            f"{setup.data.source} has several labels or a number for each image, so it has no "
+            "accuracy to reach.",
+            "Run `onchip train` on each machine, and give the runs to `onchip compare`.",
+        )
     data = {"source": setup.data.source, "fingerprint": setup.data.fingerprint}
-    found = time_to_accuracy(setup, clock, tell, race.accuracy)
+    found = time_to_accuracy(setup, clock, report_status, wanted.accuracy)
     return found | {"recipe": setup.recipe_name, "data": data}

@@ -105,7 +105,7 @@ def compare(
     as_json: common.JsonOption = False,
     debug: common.DebugOption = False,
 ) -> None:
-    """Say which machine was the fastest, and which the cheapest."""
+    """Say which run was the fastest and the cheapest, and whether their scores differ."""
     common.run_command(
         lambda: onchip.compare(
             sources, target_accuracy=target_accuracy, markdown=markdown, csv=csv, html=html
@@ -117,23 +117,25 @@ def compare(
 
 
 def _show_comparison(result: Result) -> None:
-    from onchip.reporting.comparison import TEXT_COLUMNS, folded, table
+    from onchip.reporting.comparison import TEXT_COLUMNS, split_to_width, table
 
     for group in result["groups"]:
-        _say(group["title"])
-        for part in folded(*table(group), shutil.get_terminal_size((160, 24)).columns):
+        _echo_wrapped(group["title"])
+        for part in split_to_width(*table(group), shutil.get_terminal_size((160, 24)).columns):
             echo_table(*part, left=TEXT_COLUMNS)
         for warning in group["warnings"]:
-            _say(f"Warning: {warning}")
+            _echo_wrapped(f"Warning: {warning}")
         if len(result["groups"]) > 1:
-            _say(group["verdict"])
+            _echo_wrapped(group["verdict"])
         echo()
+    for test in result["scores"]:
+        _echo_wrapped(f"Scores: {test['verdict']}")
     for note in result["notes"]:
-        _say(note)
-    _say(f"Verdict: {result['verdict']}")
+        _echo_wrapped(note)
+    _echo_wrapped(f"Verdict: {result['verdict']}")
     for path in result["written"]:
-        _say(f"Wrote {path}")
+        _echo_wrapped(f"Wrote {path}")
 
 
-def _say(text: str) -> None:
+def _echo_wrapped(text: str) -> None:
     echo("\n  ".join(textwrap.wrap(text, 98, break_long_words=False, break_on_hyphens=False)))

@@ -11,19 +11,19 @@ Table = tuple[list[str], list[list[str]]]
 Columns = dict[str, Callable[[Row], str]]
 
 
-def figure(value: float | None) -> str:
+def format_figure(value: float | None) -> str:
     """Three digits, or the whole number."""
     if value is None:
         return "-"
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def ranged(spread: Row | None) -> str:
+def format_spread(spread: Row | None) -> str:
     if spread is None:
         return "missed"
-    high = "missed" if spread["high"] is None else figure(spread["high"])
-    ends = f" ({figure(spread['low'])}-{high})" if spread["low"] != spread["high"] else ""
-    return figure(spread["median"]) + ends
+    high = "missed" if spread["high"] is None else format_figure(spread["high"])
+    ends = f" ({format_figure(spread['low'])}-{high})" if spread["low"] != spread["high"] else ""
+    return format_figure(spread["median"]) + ends
 
 
 def tabulate(columns: Columns, rows: Sequence[Row]) -> Table:
@@ -49,39 +49,41 @@ _WORK: Columns = {
     "Batch": lambda row: f"{row['batch_size']:,}",
 }
 STEPS: Columns = _WORK | {
-    "ms/step": lambda row: ranged(row["ms_per_step"]),
-    "Images/s": lambda row: figure(row["images_per_s"]),
+    "ms/step": lambda row: format_spread(row["ms_per_step"]),
+    "Images/s": lambda row: format_figure(row["images_per_s"]),
     "Compile": lambda row: duration(row["compile_s"]) + "*" * row["compile_cached"],
     "Memory": lambda row: _memory(row["peak_memory_bytes"]),
     "Of peak": lambda row: percent(row["share_of_peak"]),
-    "mJ/image": lambda row: figure(row["joules_per_image"] and 1000 * row["joules_per_image"]),
+    "mJ/image": lambda row: format_figure(
+        row["joules_per_image"] and 1000 * row["joules_per_image"]
+    ),
     "$/M images": lambda row: dollars(row["usd_per_million_images"]),
     "Receipt": lambda row: row["receipt"]["verdict"],
 }
-RACES: Columns = _WORK | {
+TO_ACCURACY: Columns = _WORK | {
     "Target": lambda row: f"{percent(row['target_accuracy'], 2)} {row['to_target']['split']}",
     "Seeds": lambda row: f"{sum(seed['reached'] for seed in row['seeds'])} of {len(row['seeds'])}",
-    "Cold s": lambda row: ranged(row["to_target"]["cold_s"]),
-    "Warm s": lambda row: ranged(row["to_target"]["warm_s"]),
+    "Cold s": lambda row: format_spread(row["to_target"]["cold_s"]),
+    "Warm s": lambda row: format_spread(row["to_target"]["warm_s"]),
     "Cold $": lambda row: dollars(row["to_target"]["cold_usd"]),
     "Warm $": lambda row: dollars(row["to_target"]["warm_usd"]),
-    "Images/s": lambda row: figure(row["images_per_s"]),
+    "Images/s": lambda row: format_figure(row["images_per_s"]),
     "Receipt": lambda row: row["receipt"]["verdict"],
 }
 
 
 def table(result: Row) -> Table:
     rows = [row for row in result["results"] if row["measured"]]
-    return tabulate(RACES if rows and rows[0]["target_accuracy"] else STEPS, rows)
+    return tabulate(TO_ACCURACY if rows and rows[0]["target_accuracy"] else STEPS, rows)
 
 
 def remarks(result: Row) -> list[tuple[str, str]]:
-    """(heading, text) pairs for what the table leaves out: above all, what was not measured."""
+    """(heading, text) pairs for what the table leaves out, such as the trials that failed."""
     rows = result["results"]
     measured = [row for row in rows if row["measured"]]
     lines = []
-    least_sure_last = sorted(measured, key=lambda row: row["receipt"]["verdict"] != "confirmed")
-    for name, row in {hardware(row["receipt"]): row for row in least_sure_last}.items():
+    unconfirmed_last = sorted(measured, key=lambda row: row["receipt"]["verdict"] != "confirmed")
+    for name, row in {hardware(row["receipt"]): row for row in unconfirmed_last}.items():
         receipt = row["receipt"]
         evidence = f"{row['recipe']}: {receipt['verdict']}. {receipt['reason']}"
         lines.append(("Ran on", f"{name}. For {evidence}"))

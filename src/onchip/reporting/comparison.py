@@ -9,25 +9,37 @@ from markupsafe import Markup
 from onchip.core.notes import printable
 from onchip.core.text import duration, percent, to_csv
 from onchip.reporting import html
-from onchip.reporting.benchmark import Columns, Row, Table, figure, ranged, tabulate
+from onchip.reporting.benchmark import Columns, Row, Table, format_figure, format_spread, tabulate
 from onchip.reporting.charts import Bar, bars
 from onchip.reporting.summary import dollars
+from onchip.runs.scores import METRIC_NAMES, format_interval, format_score
 
 TEXT_COLUMNS = 2
 """The first columns hold names, and are set to the left."""
 
-_NEEDLESS = re.compile(r"^TPU |\((R|TM)\)| (CPU|Processor)\b| @ [0-9.]+GHz")
+_DEVICE_FILLER = re.compile(r"^TPU |\((R|TM)\)| (CPU|Processor)\b| @ [0-9.]+GHz")
 # What could start emphasis, a link, a tag, mathematics, a mention or the next cell.
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$#@]|:(?=//|\w+:)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )", re.I)
 
 
 def _device(row: Row) -> str:
     count = f"{row['device_count']} x " * (row["device_count"] > 1)
-    return f"{row['platform'].upper()}: {count}{_NEEDLESS.sub('', row['device'])}"
+    return f"{row['platform'].upper()}: {count}{_DEVICE_FILLER.sub('', row['device'])}"
 
 
-def _race(show: Callable[[Row], str]) -> Callable[[Row], str]:
+def _to_target(show: Callable[[Row], str]) -> Callable[[Row], str]:
     return lambda row: show(row["to_target"]) if row["to_target"] else "-"
+
+
+def _score(metric: str) -> Callable[[Row], str]:
+    def show(row: Row) -> str:
+        if not (score := row["score"]) or score["metric"] != metric:
+            return "-"
+        interval = score["interval"]
+        ends = f" ({format_interval(metric, interval)})" if interval else ""
+        return format_score(metric, score["value"], interval) + ends
+
+    return show
 
 
 COLUMNS: Columns = {
@@ -35,14 +47,19 @@ COLUMNS: Columns = {
     "Ran on": _device,
     "Precision": lambda row: row["precision"],
     "Batch": lambda row: f"{row['batch_size']:,}",
-    "Speed-up": lambda row: "-" if row["speed_up"] is None else f"{figure(row['speed_up'])}x",
-    "Target": _race(lambda race: percent(race["accuracy"], 2)),
-    "Cold s": _race(lambda race: ranged(race["cold_s"])),
-    "Warm s": _race(lambda race: ranged(race["warm_s"])),
-    "$ to target": _race(lambda race: dollars(race["usd"])),
-    "Images/s": lambda row: ranged(row["images_per_s"]) if row["images_per_s"] else "-",
+    "Speed-up": lambda row: (
+        "-" if row["speed_up"] is None else f"{format_figure(row['speed_up'])}x"
+    ),
+    "Target": _to_target(lambda timed: percent(timed["accuracy"], 2)),
+    "Cold s": _to_target(lambda timed: format_spread(timed["cold_s"])),
+    "Warm s": _to_target(lambda timed: format_spread(timed["warm_s"])),
+    "$ to target": _to_target(lambda timed: dollars(timed["usd"])),
+    "Images/s": lambda row: format_spread(row["images_per_s"]) if row["images_per_s"] else "-",
     "$/M images": lambda row: dollars(row["usd_per_million_images"]),
-    "Accuracy": lambda row: percent(row["accuracy"], 2),
+    **{
+        f"{name.replace('accuracy', 'Accuracy')} (95% interval)": _score(metric)
+        for metric, name in METRIC_NAMES.items()
+    },
     "Time": lambda row: "-" if row["total_s"] is None else duration(row["total_s"]),
     "Cost": lambda row: dollars(row["total_usd"]),
     "Receipt": lambda row: row["receipt"],
@@ -54,7 +71,7 @@ def table(group: Row) -> Table:
     return tabulate({name: COLUMNS[name] for name in COLUMNS if name != in_title}, group["rows"])
 
 
-def folded(header: list[str], rows: list[list[str]], width: int) -> Iterator[Table]:
+def split_to_width(header: list[str], rows: list[list[str]], width: int) -> Iterator[Table]:
     """The table in parts that fit a terminal, each of which starts with the names."""
     widths = [2 + max(map(len, column)) for column in zip(header, *rows, strict=True)]
     parts = [list(range(TEXT_COLUMNS))]
@@ -69,27 +86,29 @@ def folded(header: list[str], rows: list[list[str]], width: int) -> Iterator[Tab
 
 def markdown(comparison: Row) -> bytes:
     groups = comparison["groups"]
-    blocks = [f"**{_plain(comparison['verdict'])}**"]
+    blocks = [f"**{_escape(comparison['verdict'])}**"]
     for group in groups:
         header, rows = table(group)
         rule = ["---" if i < TEXT_COLUMNS else "---:" for i in range(len(header))]
-        lines = [map(_plain, header), rule, *(map(_plain, row) for row in rows)]
+        lines = [map(_escape, header), rule, *(map(_escape, row) for row in rows)]
         blocks += [
-            f"## {_plain(group['title'])}",
-            _plain(group["verdict"]) * (len(groups) > 1),
+            f"## {_escape(group['title'])}",
+            _escape(group["verdict"]) * (len(groups) > 1),
             "\n".join(f"| {' | '.join(line)} |" for line in lines),
             _bullets(group["warnings"]),
         ]
+    if comparison["scores"]:
+        blocks += ["## Scores", _bullets([test["verdict"] for test in comparison["scores"]])]
     if comparison["notes"]:
         blocks += ["## Notes", _bullets(comparison["notes"])]
     return ("\n\n".join(filter(None, blocks)) + "\n").encode()
 
 
 def _bullets(lines: list[str]) -> str:
-    return "\n".join(f"- {_plain(line)}" for line in lines)
+    return "\n".join(f"- {_escape(line)}" for line in lines)
 
 
-def _plain(text: str) -> str:
+def _escape(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", printable(" ".join(text.split())))
 
 
@@ -107,19 +126,23 @@ def _flat(group: Row, row: Row) -> Row:
     def own(keys: str) -> Row:
         return {key: row[key] for key in keys.split()}
 
-    race = row["to_target"] or dict.fromkeys(("accuracy", "cold_s", "warm_s", "usd"))
+    score = row["score"] or {}
+    timed = row["to_target"] or dict.fromkeys(("accuracy", "cold_s", "warm_s", "usd"))
     return {
         **own("recipe name platform device device_count precision batch_size receipt"),
         **ends("images_per_s", row["images_per_s"]),
         **own("speed_up usd_per_hour usd_per_million_images"),
-        "target_accuracy": race["accuracy"],
-        **ends("cold_s", race["cold_s"]),
-        **ends("warm_s", race["warm_s"]),
-        "usd_to_target": race["usd"],
+        "target_accuracy": timed["accuracy"],
+        **ends("cold_s", timed["cold_s"]),
+        **ends("warm_s", timed["warm_s"]),
+        "usd_to_target": timed["usd"],
         **own("accuracy total_s total_usd"),
         "fastest": row["label"] == group["fastest"],
         "cheapest": row["label"] == group["cheapest"],
         "not_the_same": "; ".join(group["differences"]),
+        "metric": score.get("metric"),
+        "score": score.get("value"),
+        **{f"score_{end}": (score.get("interval") or {}).get(end) for end in ("low", "high")},
     }
 
 
@@ -139,13 +162,13 @@ def _charts(group: Row) -> Iterator[tuple[str, Markup]]:
         title, unit = "Images a second (more is better)", "for a million images"
         speeds = [row["images_per_s"] for row in rows]
         costs = [row["usd_per_million_images"] for row in rows]
-    lacking = "missed" if target else "unknown"
+    missing = "missed" if target else "unknown"
     timed, priced = [], []
     for row, speed, usd in zip(rows, speeds, costs, strict=True):
         label, median = row["label"], speed and speed["median"]
-        text = figure(median) if speed else lacking
+        text = format_figure(median) if speed else missing
         timed.append(Bar(label, median, text, _whisker(speed), label == group["fastest"]))
-        text = dollars(usd) if usd is not None else "no price" if speed else lacking
+        text = dollars(usd) if usd is not None else "no price" if speed else missing
         priced.append(Bar(label, usd, text, marked=label == group["cheapest"]))
     yield title, bars(timed)
     if any(usd is not None for usd in costs):

@@ -14,13 +14,13 @@ from onchip.core.cache import trim, use
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir, write_whole
 from onchip.core.notes import say
+from onchip.core.progress import progress
 from onchip.storage.bucket import CONNECTIONS, Bucket, BucketError, Stored, is_address
 
 __all__ = ["cache_folder_for", "is_address", "local_copy", "refresh"]
 
 FORMAT = 1
 SPARE_BYTES = 1_000_000_000
-REPORT_EVERY_S = 10
 _MOVE_CACHE = "Free some disk space, or set ONCHIP_CACHE to a folder on another disk."
 
 
@@ -172,7 +172,7 @@ def _in_parallel(
     fetch: Callable[[str, Callable[[int], None]], None], names: list[str], total: int
 ) -> None:
     """An error or a signal ends the other transfers at their next block."""
-    cancelled, received = threading.Event(), 0
+    cancelled, received, shown = threading.Event(), 0, 0
 
     def advance(count: int) -> None:
         nonlocal received
@@ -188,14 +188,17 @@ def _in_parallel(
                 return
             fetch(name, advance)
 
-    with ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="onchip-copy") as pool:
+    with (
+        progress("Copying", total) as show,
+        ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="onchip-copy") as pool,
+    ):
         try:
             running = {pool.submit(work) for _ in range(min(CONNECTIONS, len(names)))}
             while running:
-                done, running = wait(running, REPORT_EVERY_S, FIRST_EXCEPTION)
+                done, running = wait(running, 0.25, FIRST_EXCEPTION)
                 for worker in done:
                     worker.result()
-                if running:
-                    say(f"Copied {received / 1e6:,.1f} of {total / 1e6:,.1f} MB.")
+                before, shown = shown, received
+                show(shown - before)
         finally:
             cancelled.set()
