@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from helpers import TINY_CNN, stripes, written
@@ -5,7 +7,33 @@ from PIL import Image
 
 import onchip
 from onchip.core.images import ImageClass, Preprocess
-from onchip.runs.model import Model, ModelCard, encode_model
+from onchip.runs.model import Model, ModelCard, Reference, encode_model
+
+
+def _write_model(path, names="cat dog fox", reference=None, **card):
+    card = ModelCard(
+        architecture="stack",
+        options={"layers": []},
+        classes=tuple(map(ImageClass.of, names.split() if isinstance(names, str) else names)),
+        preprocess=Preprocess(height=1, width=3, channels=1),
+        **card,
+    )
+    kernel = np.float32(np.log(8) * np.eye(3))[:, : card.outputs].copy()
+    params = {"classifier.kernel": kernel, "classifier.bias": np.zeros(card.outputs, np.float32)}
+    path.write_bytes(encode_model(Model(card, params, {}, reference)))
+    return path
+
+
+@pytest.fixture
+def model_file(tmp_path):
+    """Makes a model like `brightest`, with other class names, a reference or another task."""
+    return functools.partial(_write_model, tmp_path / "other.safetensors")
+
+
+@pytest.fixture
+def no_foxes():
+    """A reference to which the images of a cat and a dog are known, and that of a fox is not."""
+    return Reference(np.int8([[127, 0, 0], [0, 127, 0]]), np.zeros(3, np.float32), 0.5)
 
 
 @pytest.fixture(scope="session")
@@ -14,17 +42,7 @@ def brightest(tmp_path_factory):
 
     So one white pixel gives its class a probability of 0.8, and each other class 0.1.
     """
-    card = ModelCard(
-        architecture="stack",
-        options={"layers": []},
-        classes=tuple(map(ImageClass.of, ("cat", "dog", "fox"))),
-        preprocess=Preprocess(height=1, width=3, channels=1),
-    )
-    kernel, bias = np.float32(np.log(8) * np.eye(3)), np.zeros(3, np.float32)
-    model = Model(card, {"classifier.kernel": kernel, "classifier.bias": bias}, {})
-    path = tmp_path_factory.mktemp("brightest") / "animals.safetensors"
-    path.write_bytes(encode_model(model))
-    return path
+    return _write_model(tmp_path_factory.mktemp("brightest") / "animals.safetensors")
 
 
 @pytest.fixture

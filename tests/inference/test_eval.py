@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import shutil
 from pathlib import Path
@@ -59,6 +60,7 @@ def test_numbered_arrays_are_matched_through_their_names(brightest):
 
 
 @pytest.mark.parametrize("cache", [None, "off"])
+@pytest.mark.slow
 def test_the_default_is_the_images_that_were_held_out(trained, capsys, cache):
     record, photos = trained
     result = score(record["path"], photos, cache=cache)
@@ -67,6 +69,7 @@ def test_the_default_is_the_images_that_were_held_out(trained, capsys, cache):
     assert "Leaving out the 45 images" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_images_that_it_trained_on_are_warned_of_wherever_they_lie(trained, tmp_path, capsys):
     record, photos = trained
     result = score(record["path"], photos, split="train")
@@ -76,6 +79,7 @@ def test_images_that_it_trained_on_are_warned_of_wherever_they_lie(trained, tmp_
     assert "trained on 45 of these 60 images" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_test_split_comes_before_the_others(trained):
     splits, names = (stripes(9, seed=1), stripes(6, seed=2)), list("abc")
     results = [score(trained[0]["path"], splits, classes=names, split=s) for s in (None, "train")]
@@ -106,18 +110,18 @@ def test_options_for_keras_files_are_not_ignored_on_others(brightest, folders):
 
 
 def test_against_names_the_images_on_which_two_devices_differ(brightest, folders, monkeypatch):
-    from onchip.inference import predictor
+    from onchip.inference import scoring
 
-    def with_dog_and_fox_swapped(model, *rest):
-        params = model.params | {
-            "classifier.kernel": model.params["classifier.kernel"][:, [0, 2, 1]]
-        }
-        return real(type(model)(model.card, params, {}), *rest)
+    def with_dog_and_fox_swapped(selection, ours, batches, theirs):
+        params = selection.model.params
+        params = params | {"classifier.kernel": params["classifier.kernel"][:, [0, 2, 1]]}
+        swapped = dataclasses.replace(selection.model, params=params)
+        return real(selection, ours, batches, type(theirs)(swapped, theirs.forward.target))
 
-    real, data = predictor.evaluate_model, folders(cat="cc", dog="d")
+    real, data = scoring.compare_devices, folders(cat="cc", dog="d")
     same = score(brightest, data, against="cpu")["against"]
     assert (same["same"], same["count"], same["largest_difference"]) == (3, 3, 0)
-    monkeypatch.setattr(predictor, "evaluate_model", with_dog_and_fox_swapped)
+    monkeypatch.setattr(scoring, "compare_devices", with_dog_and_fox_swapped)
     other = score(brightest, data, against="cpu")["against"]
     assert (other["same"], other["accuracy"]) == (2, 2 / 3)
     assert other["largest_difference"] == pytest.approx(0.7)
@@ -128,7 +132,7 @@ def test_the_command_prints_the_figures(brightest, folders):
     data = folders(cat="cccd", dog="cddd", fox="cd")
     arguments = ["eval", str(brightest), str(data), "--device", "cpu", "--against", "cpu"]
     lines = [line.split() for line in CliRunner().invoke(app, arguments).stdout.splitlines()]
-    assert lines[0][:5] == ["60.00%", "accuracy", "on", "10", "images"]
-    assert ["cat", "4", "60.0%", "75.0%", "66.7%"] in lines
+    assert " ".join(lines[0]) == "60% accuracy (95% interval 31% to 83%) on 10 images"
+    assert ["cat", "4", "60%", "75%", "67%"] in lines
     assert ["2", "fox", "1", "1", "0"] in lines
     assert lines[-2][-5:] == ["for", "10", "of", "10", "images."]

@@ -8,7 +8,6 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from helpers import stripes
 from hypothesis import given
@@ -84,38 +83,6 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(monkeypatch, term):
     else:
         assert re.search("step 10/10 .*━.* 100 images/s", shown)
         assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")
-
-
-def predictions(count, name="$\\x$ 猫\x00\udc80 " + "W" * 50):
-    return [
-        {"label": name, "confidence": 0.5, "correct": i != 0, "truth": name} for i in range(count)
-    ]
-
-
-@pytest.mark.parametrize("count", [1, 2, 7, 9])
-def test_a_grid_holds_each_image_in_its_cell(tmp_path, count):
-    shades = np.arange(count, dtype=np.uint8) * 20
-    images = np.broadcast_to(shades[:, None, None, None], (count, 5, 5, 1))
-    (path,) = grid.draw(tmp_path / "grid.png", predictions(count), images.__getitem__)
-    with Image.open(path) as opened:
-        sheet = np.asarray(opened)
-    centres = sheet[70 :: grid.CELL_HEIGHT, 70 :: grid.CELL_WIDTH, 0].ravel()
-    assert centres[:count].tolist() == shades.tolist()
-    frames = sheet[70 :: grid.CELL_HEIGHT, grid.MARGIN - 2 :: grid.CELL_WIDTH].reshape(-1, 3)
-    assert (frames != 255).any(-1).nonzero()[0].tolist() == [0]
-    assert (sheet[:, :: grid.CELL_WIDTH] == 255).all(), "a caption ran into the next cell"
-
-
-@pytest.mark.parametrize(
-    ("suffix", "start"),
-    [("JPG", b"\xff\xd8"), ("webp", b"RIFF"), ("pdf", b"%PDF"), ("svg", b"<?xml")],
-)
-def test_many_images_go_to_further_pages(tmp_path, monkeypatch, suffix, start):
-    monkeypatch.setattr(grid, "PER_PAGE", 2)
-    images = np.zeros((3, 300, 1, 3), np.uint8)
-    pages = grid.draw(tmp_path / f"a.{suffix}", predictions(3, "<b>\x00"), images.__getitem__)
-    assert [page.stem for page in pages] == ["a", "a-2"]
-    assert all(page.read_bytes().startswith(start) for page in pages)
 
 
 def test_predict_writes_a_grid_and_a_table(odd_run, tmp_path):

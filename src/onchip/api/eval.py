@@ -1,9 +1,13 @@
 """`onchip.eval`."""
 
 import contextlib
+import dataclasses
 import os
+from collections.abc import Iterator
 from typing import Any
 
+from onchip.core.errors import InputError
+from onchip.core.notes import warn
 from onchip.core.validation import require
 from onchip.hardware.select import select
 from onchip.hardware.target import Target
@@ -14,6 +18,7 @@ def eval(
     data: Any,
     *,
     split: str | None = None,
+    label: str | None = None,
     device: str = "auto",
     against: str | None = None,
     devices: int | None = None,
@@ -26,43 +31,74 @@ def eval(
     model_classes: Any = None,
     model_config: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Score a model on labelled data; by default on the images it was not trained on.
+    """Score a model on labelled data.
 
-    `per_class` and `confusion` (a row for each true class) cover the classes that occur as a
-    label or a prediction, in the same order. `against` names a second device, whose answers in
-    float32 are compared. `model` is for a run of your own Flax module. `pixels`, `model_classes`
-    and `model_config` say what a Keras file does not.
+    Args:
+        run: As for `load`, like `device`, `precision`, `model`, `pixels`, `model_classes` and
+            `model_config`.
+        data: A path, a built-in name, or arrays of images and labels.
+        split: "train", "val" or "test". By default, images that the model did not train on.
+        label: The table's column of labels. By default the one that the run trained on.
+        against: A second device, "cpu", "gpu" or "tpu", whose answers in float32 are compared.
+        devices: How many devices to use, if not all.
+        classes: Names for the data's numbered classes: a file, a list or a mapping.
+        strict: Refuse unreadable files instead of leaving them out.
+        cache: The folder for decoded images, or "off".
+
+    Returns:
+        The task's metrics (`accuracy`; `map`, `precision`, `recall` and `f1`; or `mae` and `r2`),
+        the 95% `interval` of the first of them, `loss` and `count`. Classifiers add `per_class`.
+        With one label an image, that and `confusion` (a row for each true class) cover the
+        classes that occur as a label or a prediction, in the same order.
     """
     target, other = _targets(device, against, devices, precision)
     import jax
 
-    from onchip.inference.predictor import compare_devices, infer
+    from onchip.inference.predictor import Predictor
+    from onchip.inference.scoring import compare_devices, score, summarise
+    from onchip.inference.selection import Batch, select_images
     from onchip.models.keras.assume import KerasHints
-    from onchip.tasks import task_of
 
-    hints = KerasHints(pixels=pixels, classes=model_classes, config=model_config)
+    selection = select_images(
+        run,
+        data,
+        scoring=True,
+        split=split,
+        classes=classes,
+        label=label,
+        strict=strict,
+        cache=cache,
+        hints=KerasHints(pixels=pixels, classes=model_classes, config=model_config),
+    )
+    # Scores do not depend on which images are unknown, so that is not computed.
+    weights = dataclasses.replace(selection.model, reference=None)
+    predictor, trained_on, kept = Predictor(weights, target, model), 0, []
+
+    def batches() -> Iterator[Batch]:
+        nonlocal trained_on
+        for batch in selection.run(predictor.forward):
+            trained_on += int(batch.trained.sum())
+            if other:
+                kept.append(batch._replace(pixels=None))
+            yield batch
+
     # Accelerators otherwise multiply float32 with fewer bits.
     with jax.default_matmul_precision("highest") if other else contextlib.nullcontext():
-        found = infer(
-            run,
-            data,
-            target,
-            module=model,
-            classes=classes,
-            strict=strict,
-            cache=cache,
-            split=split,
-            scoring=True,
-            hints=hints,
-            keep_logits=bool(other),
+        result = score(predictor.task, batches())
+        compared = other and compare_devices(
+            selection, predictor, kept, Predictor(weights, other, model)
         )
-        compared = compare_devices(found, model, other) if other else None
+    if result is None:
+        raise InputError(
+            "None of the readable images has a class that the model knows.",
+            "Repair the files that were left out.",
+        )
+    if trained_on:
+        warn(f"The model was trained on {trained_on:,} of these {len(selection.store):,} images.")
     return {
-        **found.answers.metrics,
-        "loss": found.answers.loss,
-        "count": found.answers.count,
-        **found.common(),
-        **task_of(found.model.card).details(found.answers),
+        **summarise(predictor.task, result),
+        **selection.summary(predictor.forward, trained_on),
+        **predictor.task.details(result),
         "against": compared,
     }
 

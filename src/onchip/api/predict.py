@@ -1,27 +1,34 @@
 """`onchip.predict`."""
 
+import contextlib
 import os
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from onchip.core.errors import InputError
-from onchip.core.files import write_whole
-from onchip.core.notes import say
-from onchip.core.text import to_csv
+from onchip.core.notes import note, say
 from onchip.core.validation import require
 from onchip.hardware.select import select
+from onchip.storage.bucket import is_address
 from onchip.storage.destination import destination
 
-COLUMNS = ("path", "label", "confidence", "id", "truth", "correct")
+# The start of a table that `predict` wrote, for any task.
+OWN_HEADER = re.compile(rb"path,(label,confidence,id,truth,correct|[a-z,]+,truth,[a-z]+,unknown)\b")
 
 
 def predict(
     run: Any,
     *images: Any,
     split: str | None = None,
+    label: str | None = None,
     limit: int | None = None,
+    top: int = 1,
     plot: str | os.PathLike[str] | None = None,
     csv: str | os.PathLike[str] | None = None,
+    sort: str | os.PathLike[str] | None = None,
+    on_prediction: Callable[[dict[str, Any]], object] | None = None,
     device: str = "auto",
     devices: int | None = None,
     precision: str = "auto",
@@ -32,56 +39,126 @@ def predict(
     model_classes: Any = None,
     model_config: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Name the class of each image. `images` are files and folders, or one DATA, or an array.
+    """Load a model and predict some images. To call a model repeatedly, use `load`.
 
-    A prediction's `truth` and `correct` are None when the image's class is not known.
-    `model` is for a run of your own Flax module. `pixels`, `model_classes` and `model_config`
-    say what a Keras file does not.
+    Args:
+        run: As for `load`, like `device`, `precision`, `model`, `pixels`, `model_classes` and
+            `model_config`.
+        images: Files and folders, one DATA, or images in memory: bytes, Pillow images, arrays.
+        split: "train", "val" or "test". By default test, else val, else all.
+        label: The table's column of true labels. By default the one that the run trained on.
+        limit: Stop after this many images.
+        top: How many of the likeliest classes to list for each image.
+        plot: A .png, .jpg, .webp, .pdf or .svg file in which to draw the images and predictions.
+        csv: A file in which to write a table of the predictions.
+        sort: A folder into which to copy the images, in a folder for each predicted class.
+        on_prediction: Called with each prediction in turn. They are then not kept in memory, and
+            the result's `predictions` is None.
+        devices: How many devices to use, if not all.
+        classes: Names for the data's numbered classes: a file, a list or a mapping.
+        strict: Refuse unreadable files instead of leaving them out.
+
+    Returns:
+        `predictions`, with a dict for each image: `path`; `label`, `id` and `confidence`, or
+        `labels` and `confidences`, or `value`; `top`; `unknown`; and `truth` and `correct`, which
+        are None for an image without a label. `count` is their number, and `trained_on` how many
+        of them the model trained on. `scores` covers the other labelled images, or is None.
+        `sorted` counts the images in each folder of `sort`.
     """
     if not images:
         raise InputError("There is nothing to predict.", "Give image files, a folder or DATA.")
     require(limit is None or limit >= 1, "--limit", limit, "at least 1")
-    given = (run, classes, model_classes, *images)
-    plot = destination(plot, given, images) if plot else None
-    csv = destination(csv, given, () if _is_our_table(csv) else images) if csv else None
-    if plot:
-        from onchip.reporting import grid
-
-        grid.check_format(plot)
     data = images[0] if len(images) == 1 else list(images)
+    sources = data if isinstance(data, list | tuple) else [data]
+    given = (run, classes, model_classes, *sources)
+    plot = destination(plot, given, sources) if plot else None
+    csv = destination(csv, given, () if _is_own_table(csv) else sources) if csv else None
+    sort = _sort_folder(sort, sources) if sort else None
+    if plot:
+        from onchip.reporting.grid import GridWriter, check_format
+
+        check_format(plot)
     target = select(device, count=devices, precision=precision)
-    from onchip.inference.predictor import infer
+    from onchip.inference.outputs import CsvWriter, Sorter, writing
+    from onchip.inference.predictor import Predictor, check_top
+    from onchip.inference.scoring import score, summarise
+    from onchip.inference.selection import Batch, select_images
     from onchip.models.keras.assume import KerasHints
 
-    hints = KerasHints(pixels=pixels, classes=model_classes, config=model_config)
-    # Each image is read once, so a cache would only cost time.
-    found = infer(
+    check_top(top)
+    selection = select_images(
         run,
         data,
-        target,
-        module=model,
+        scoring=False,
+        split=split,
         classes=classes,
+        label=label,
         strict=strict,
         cache="off",
-        split=split,
-        scoring=False,
-        limit=limit,
-        hints=hints,
+        hints=KerasHints(pixels=pixels, classes=model_classes, config=model_config),
     )
-    rows, predictions = found.readable, found.predictions()
-    if csv:
-        write_whole(csv, to_csv(COLUMNS, ([p[column] for column in COLUMNS] for p in predictions)))
-        say(f"Wrote {csv}.")
-    if plot:
-        pages = grid.draw(plot, predictions, lambda shown: found.store.read(rows[shown]).pixels)
-        say(f"Drew {', '.join(map(str, pages))}.")
-    return {"predictions": predictions, **found.common()}
+    predictor, store = Predictor(selection.model, target, model), selection.store
+    task, outputs = predictor.task, len(predictor.card.classes)
+    if top > outputs:
+        note(f"--top {top} is more than the model has outputs, which is {outputs:,}.")
+    sorter = Sorter(sort, task) if sort else None
+    grid = GridWriter(plot, task.describe) if plot else None
+    table = CsvWriter(csv, task, min(top, outputs)) if csv else None
+    kept: list[dict[str, Any]] = []
+    count = trained_on = 0
+
+    def batches() -> Iterator[Batch]:
+        nonlocal count, trained_on
+        for batch in selection.run(predictor.forward, limit):
+            predictions = selection.predictions(predictor, batch, top)
+            count, trained_on = count + len(predictions), trained_on + int(batch.trained.sum())
+            if table:
+                table.add(predictions)
+            for prediction, row, image in zip(predictions, batch.rows, batch.pixels, strict=True):
+                if sorter:
+                    sorter.add(prediction, store.examples, int(store.rows[row]))
+                if grid:
+                    with writing(grid.path):
+                        grid.add(prediction, image)
+                (on_prediction or kept.append)(prediction)
+            yield batch
+
+    with contextlib.closing(table) if table else contextlib.nullcontext():
+        result = score(task, batches(), unseen_only=True)
+        if table:
+            table.finish()
+            say(f"Wrote {csv}.")
+    if grid:
+        with writing(grid.path):
+            say(f"Drew {', '.join(map(str, grid.finish()))}.")
+    if sorter:
+        say(f"Copied the images into {sort}.")
+    return {
+        "predictions": None if on_prediction else kept,
+        "count": count,
+        "scores": result and summarise(task, result),
+        "sorted": sorter and dict(sorted(sorter.counts.items())),
+        **selection.summary(predictor.forward, trained_on),
+    }
 
 
-def _is_our_table(name: str | os.PathLike[str]) -> bool:
+def _is_own_table(name: str | os.PathLike[str]) -> bool:
     """An earlier table of predictions may be replaced even among the data; its labels may not."""
-    try:
-        with Path(name).expanduser().open("rb") as file:
-            return ",".join(COLUMNS).encode() in file.read(100)
-    except OSError:
-        return False
+    path = Path(name).expanduser()
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return bool(OWN_HEADER.search(file.read(100)))
+    return False
+
+
+def _sort_folder(name: str | os.PathLike[str], sources: Any) -> Path:
+    path = Path(name).expanduser()
+    if is_address(name) or (path.exists() and not path.is_dir()):
+        raise InputError(f"--sort {name} is not a folder on this machine.", "Give a new folder.")
+    inputs = (Path(s).expanduser().resolve() for s in sources if isinstance(s, str | os.PathLike))
+    if path.resolve() in inputs:
+        raise InputError(
+            f"--sort {name} would mix the copies with the originals.", "Give another folder."
+        )
+    return path

@@ -1,0 +1,46 @@
+"""`onchip.load`."""
+
+import dataclasses
+import os
+from typing import TYPE_CHECKING, Any
+
+from onchip.hardware.select import select
+
+if TYPE_CHECKING:
+    from onchip.inference.predictor import Predictor
+
+
+def load(
+    run: Any,
+    *,
+    device: str = "auto",
+    precision: str = "auto",
+    model: Any = None,
+    pixels: str | None = None,
+    model_classes: Any = None,
+    model_config: str | os.PathLike[str] | None = None,
+) -> "Predictor":
+    """Load a model onto one device and compile it, to predict many times.
+
+    Args:
+        run: A run folder, a model file, a Keras model or a pretrained model's name.
+        device: "auto", "cpu", "gpu" or "tpu". Of several devices, the first is used.
+        precision: "auto", "float32", "bfloat16" or "float16".
+        model: An instance of your own Flax module, if the run trained one.
+        pixels: For a Keras file, the scale of its input, such as "0..1".
+        model_classes: For a Keras file, the class of each output: a list or a file.
+        model_config: For a Keras file of weights alone, its layers: a JSON file or a recipe.
+
+    Returns:
+        An object with `classes`, `predict(images, top=1)` and `embed(images)`.
+    """
+    target = select(device, precision=precision)
+    from onchip.inference.predictor import Predictor
+    from onchip.models.keras.assume import KerasHints
+    from onchip.models.loading import load_model
+
+    hints = KerasHints(pixels=pixels, classes=model_classes, config=model_config)
+    first = dataclasses.replace(target, devices=target.devices[:1])
+    predictor = Predictor(load_model(run, hints).model, first, model)
+    predictor.forward.compile_up_to(1)
+    return predictor

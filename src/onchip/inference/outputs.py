@@ -1,0 +1,167 @@
+"""The files that `predict` writes as it goes: a CSV table, and copies sorted into folders."""
+
+import codecs
+import contextlib
+import io
+import re
+import shutil
+import tempfile
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from PIL import Image
+
+from onchip.core.errors import OnchipError
+from onchip.core.files import replacing
+from onchip.core.text import to_csv
+from onchip.data import decode
+from onchip.data.examples import Arrays, Examples, content_id
+from onchip.inference.predictor import Prediction
+from onchip.tasks import Task
+
+UNKNOWN_FOLDER = "unknown"
+MAX_NAME_BYTES = 200
+# What some file system refuses, or reads as a path, a device or a hidden file.
+UNSAFE = re.compile(
+    r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|^[. ]|[. ]\Z'
+    r"|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|\Z))",
+    re.IGNORECASE,
+)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in the error of a failed write, which by itself names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise OnchipError(
+            f"Cannot write {path}: {error.strerror or error}.",
+            "Free some disk space, or choose another place.",
+        ) from None
+
+
+class CsvWriter:
+    """Writes a row for each prediction. `path` changes only in `finish`, and then at once.
+
+    Args:
+        path: The table.
+        task: The model's task, which decides the columns.
+        top: How many classes each prediction's `top` has, if the user asked for more than one.
+    """
+
+    def __init__(self, path: Path, task: Task, top: int) -> None:
+        self.path, self._task, self._ascii = path, task, True
+        self._ranks = range(1, top + 1) if top > 1 else range(0)
+        ranked = [f"{key}_{rank}" for rank in self._ranks for key in ("label", "confidence")]
+        self._header = ["path", *task.columns, "unknown", *ranked]
+        with writing(path):
+            self._rows = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115
+
+    def add(self, predictions: list[Prediction]) -> None:
+        first, *others = (self._cells(prediction) for prediction in predictions)
+        lines = to_csv(first, others).removeprefix(codecs.BOM_UTF8)
+        self._ascii &= lines.isascii()
+        with writing(self.path):
+            self._rows.write(lines)
+
+    def finish(self) -> None:
+        with writing(self.path), replacing(self.path) as scratch, scratch.open("wb") as table:
+            # Only now is it known whether Excel needs a byte order mark.
+            table.write((b"" if self._ascii else codecs.BOM_UTF8) + to_csv(self._header, []))
+            self._rows.seek(0)
+            shutil.copyfileobj(self._rows, table)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # It flushes rows that are no longer needed.
+            self._rows.close()
+
+    def _cells(self, prediction: Prediction) -> list[str]:
+        top = prediction["top"][: len(self._ranks)]
+        ranked = [entry[key] for entry in top for key in ("label", "confidence")]
+        cells = [prediction["path"], *self._task.cells(prediction), prediction["unknown"], *ranked]
+        return cells + [None] * (len(self._header) - len(cells))
+
+
+class Sorter:
+    """Copies images into a folder for each class. It never moves or overwrites a file.
+
+    Args:
+        root: Where the folders go.
+        task: The model's task, which names the folders for a prediction.
+    """
+
+    def __init__(self, root: Path, task: Task) -> None:
+        self.root, self._task = root, task
+        self.counts: dict[str, int] = {}
+        """How many of the images each folder holds."""
+        self._folders: dict[str, str] = {}
+        self._taken: set[str] = set()
+        # In the model's order, so that a class gets the same folder whatever the images are.
+        for label in task.card.classes:
+            self._folder_for(label.name)
+        self._unknown = self._unused(UNKNOWN_FOLDER)
+
+    def add(self, prediction: Prediction, examples: Examples, row: int) -> None:
+        name, content = _as_file(examples, row)
+        folders = [self._folder_for(label) for label in self._task.folders(prediction)]
+        for folder in [self._unknown] if prediction["unknown"] else folders:
+            with writing(self.root / folder / name):
+                _copy(content, self.root / folder / name)
+            self.counts[folder] = self.counts.get(folder, 0) + 1
+
+    def _folder_for(self, label: str) -> str:
+        if label not in self._folders:
+            self._folders[label] = self._unused(safe_name(label))
+        return self._folders[label]
+
+    def _unused(self, wanted: str) -> str:
+        """Take a name that differs from all others, also where upper and lower case are alike."""
+        name, number = wanted, 1
+        while name.casefold() in self._taken:
+            number += 1
+            name = f"{wanted}-{number}"
+        self._taken.add(name.casefold())
+        return name
+
+
+def safe_name(text: str) -> str:
+    """`text` as the name of one file or folder, on any system."""
+    encoded = unicodedata.normalize("NFC", text).encode("utf-8", "replace")
+    return UNSAFE.sub("_", encoded[:MAX_NAME_BYTES].decode("utf-8", "ignore")) or "_"
+
+
+def _as_file(examples: Examples, row: int) -> tuple[str, bytes]:
+    """An image's file name and bytes. One from an array becomes a PNG."""
+    if isinstance(examples, Arrays):
+        pixels, buffer = examples.pixels[row], io.BytesIO()
+        Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(buffer, "PNG")
+        content = buffer.getvalue()
+    else:
+        content = examples.read(row)
+    source = Path(examples.path(row))
+    if re.fullmatch(r"\.[A-Za-z0-9]{1,5}", source.suffix):
+        return safe_name(source.stem) + source.suffix, content
+    return f"{safe_name(source.name)}.{str(decode.opened(content).format).lower()}", content
+
+
+def _copy(content: bytes, path: Path) -> None:
+    """Write a new file. Where the name is taken by another image, add a hash of the content."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        try:
+            file = path.open("xb")
+        except FileExistsError:
+            same_size = path.is_file() and path.stat().st_size == len(content)
+            if same_size and path.read_bytes() == content:
+                return  # From an earlier call, or a duplicate.
+            path = path.with_stem(f"{path.stem}-{content_id(content) % 16**8:08x}")
+            continue
+        try:
+            with file:
+                file.write(content)
+        except BaseException:
+            path.unlink()
+            raise
+        return

@@ -1,0 +1,89 @@
+"""Decodes uploads on a thread pool, and runs those that are ready as one batch."""
+
+import dataclasses
+import queue
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from onchip.data import decode
+from onchip.data.threads import thread_count
+from onchip.inference.predictor import Predictor
+
+MAX_BATCH = 64
+MAX_PIXELS = 64_000_000
+"""Enough for a phone's camera. Each decoding thread may hold several copies of such an image."""
+
+
+class TooManyPixels(decode.Unreadable):
+    """The file may be sound, but it is over the server's limit."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    pixels: np.ndarray
+    top: int
+    answer: Future[dict[str, Any]]
+
+
+class Batcher:
+    """A batch is whatever arrived while the previous one ran, so a lone request never waits."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
+        self.images = self.batches = 0
+        self._max_batch = predictor.forward.compile_up_to(MAX_BATCH)
+        self._decoders = ThreadPoolExecutor(thread_count(), thread_name_prefix="onchip-decode")
+        self._ready: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._worker = threading.Thread(target=self._work, name="onchip-batch", daemon=True)
+        self._worker.start()
+
+    def submit(self, content: bytes, top: int) -> Future[dict[str, Any]]:
+        """The prediction for an image file. It fails with `Unreadable`, and can be cancelled."""
+        answer: Future[dict[str, Any]] = Future()
+        self._decoders.submit(self._decode, content, top, answer)
+        return answer
+
+    def close(self) -> None:
+        """Finish what was submitted, and end the threads."""
+        self._decoders.shutdown()
+        self._ready.put(None)
+        self._worker.join()
+
+    def _decode(self, content: bytes, top: int, answer: Future[dict[str, Any]]) -> None:
+        if not answer.set_running_or_notify_cancel():
+            return
+        try:
+            header = decode.opened(content)
+            if header.width * header.height > MAX_PIXELS:
+                raise TooManyPixels(f"it has more than the limit of {MAX_PIXELS:,} pixels")
+            pixels = decode.pixels_of(content, self.predictor.card.preprocess)
+        except Exception as error:
+            answer.set_exception(error)
+        else:
+            self._ready.put(_Job(pixels, top, answer))
+
+    def _work(self) -> None:
+        while True:
+            jobs = [self._ready.get()]
+            while len(jobs) < self._max_batch and not self._ready.empty():
+                jobs.append(self._ready.get())
+            if batch := [job for job in jobs if job]:
+                self._run(batch)
+            if jobs[-1] is None:
+                return
+
+    def _run(self, jobs: list[_Job]) -> None:
+        self.images += len(jobs)
+        self.batches += 1
+        try:
+            outputs = self.predictor.forward(np.stack([job.pixels for job in jobs]))
+            by_top = {top: self.predictor.answers(outputs, top) for top in {j.top for j in jobs}}
+        except Exception as error:
+            for job in jobs:
+                job.answer.set_exception(error)
+        else:
+            for row, job in enumerate(jobs):
+                job.answer.set_result(by_top[job.top][row])

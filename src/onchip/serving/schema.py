@@ -1,0 +1,72 @@
+"""The bodies of requests and responses, as the OpenAPI description shows them."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+
+class RankedClass(BaseModel):
+    label: str
+    confidence: float
+    id: str
+
+
+class Prediction(BaseModel):
+    path: str | None = Field(description="The uploaded file's name, if it had one.")
+    label: str | None = Field(None, description="The likeliest class.")
+    confidence: float | None = Field(None, description="Its probability, from 0 to 1.")
+    id: str | None = Field(None, description="Its identifier in the training data.")
+    top: list[RankedClass] = Field([], description="The likeliest classes, in order.")
+    labels: list[str] = Field([], description="For several labels: those that apply.")
+    confidences: list[float] = Field([], description="For several labels: one for each of them.")
+    value: float | None = Field(None, description="For a number: its value.")
+    unknown: bool | None = Field(
+        description="Whether the image is unlike the training images; null if the run cannot tell."
+    )
+
+
+class Predictions(BaseModel):
+    predictions: list[Prediction]
+
+
+class Error(BaseModel):
+    cause: str
+    fix: str
+
+
+class Failure(BaseModel):
+    error: Error
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+    model: str
+    task: str
+    classes: list[str]
+    input: list[int] = Field(description="Height, width and channels, which images are resized to.")
+    device: dict[str, Any]
+    images: int = Field(description="How many have been answered.")
+    batches: int = Field(description="In how many batches.")
+    waiting: int = Field(description="How many images are in progress.")
+
+
+FAILURES = {
+    400: "A file is not a readable image, or the Host header is not this server's.",
+    403: "The request comes from another site's page.",
+    408: "The upload stalled or was too slow.",
+    413: "The request or an image is too large.",
+    422: "`top` is not a positive whole number.",
+    503: "The server is overloaded.",
+}
+PREDICT_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {"model": Predictions, "description": "One prediction for each image, in order."},
+    **{status: {"model": Failure, "description": text} for status, text in FAILURES.items()},
+}
+_FILE = {"type": "string", "format": "binary"}
+_FORM = {"type": "object", "properties": {"file": {"type": "array", "items": _FILE}}}
+PREDICT_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"image/*": {"schema": _FILE}, "multipart/form-data": {"schema": _FORM}},
+    }
+}
