@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from hardware.setups import needs_libtpu, setup_for
+from helpers import TINY_CNN, written
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -136,6 +137,24 @@ def test_a_phase_on_features_counts_one_pass_over_the_images(fake_tpu, tmp_path,
     an_image = 2 * (8 * 8 * 4 * 27 + 4 * 4 * 4 * 3)
     assert estimate.min_seconds == pytest.approx(2010 * an_image / 1e6)
     assert estimate.memory.within(2**30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "label"), [("multi", "tags"), ("number", "weight")])
+def test_several_labels_and_a_number_are_planned(fake_tpu, photos, tmp_path, task, label):
+    rows = [f"{'ab'[n % 2]}/{n}.png,{['x', 'y', 'x;y'][n % 3]},{n / 7}" for n in range(20)]
+    table = written(photos / "labels.csv", "\n".join(["file,tags,weight", *rows]))
+    recipe = written(tmp_path / "recipe.toml", TINY_CNN)
+    flags = f"--task {task} --label {label} --image-size 8 --target v5e-1 --no-search --json"
+    done = CliRunner().invoke(app, ["plan", str(table), "--recipe", str(recipe), *flags.split()])
+    assert done.exit_code == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["task"], result["fits"], sum(result["data"].values())) == (task, True, 20)
+
+
+def test_built_in_data_is_planned_for_the_task_that_is_asked_for(fake_tpu):
+    card = dry_run(TrainConfig(data="mnist", task="number"), fake_tpu).card
+    assert (card.task, card.outputs) == ("number", 1)
 
 
 @pytest.mark.parametrize("target", ["h100", "v5e", "v5e-7", "v3-24", ""])

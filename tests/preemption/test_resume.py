@@ -11,6 +11,8 @@ from helpers import TINY_CNN, command_json, stripes, stripes_file, written
 from onchip.core.errors import InputError, Interrupted, OnchipError
 from onchip.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 SECOND_PHASE = """
 [[phase]]
 steps = 12

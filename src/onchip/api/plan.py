@@ -36,11 +36,23 @@ def plan(
     model_classes: Any = None,
     model_config: PathLike | None = None,
     search: bool = True,
+    task: str | None = None,
+    label: str | None = None,
 ) -> dict[str, Any]:
-    """Compile the training step for the TPU slice `target`, such as "v5e-8", which need not exist.
+    """Compile the training step for a TPU slice, which need not exist.
 
-    With `search`, a few more compiles find the largest batch that fits. The other arguments are
-    those of `train`.
+    Args:
+        data: As for `train`, but not a bucket address. No image is decoded.
+        target: The slice, such as "v5e-8".
+        search: Find the largest batch that fits, with a few more compiles.
+        recipe, model, val, epochs, max_steps, batch_size, image_size, precision, fine_tune,
+            from_scratch, augment, accumulate, pixels, model_classes, model_config, task, label:
+            As for `train`.
+
+    Returns:
+        Whether the step `compiled` and `fits`, its `memory_bytes` and the `memory_limit_bytes` of a
+        chip, the `largest_batch`, `time_lower_bound_s`, `cost_lower_bound`, and the slice's and the
+        run's sizes.
     """
     settings = {name: value for name, value in locals().items() if name not in ("target", "search")}
     wanted = prices.tpu_slice(str(target))
@@ -63,6 +75,7 @@ def plan(
     return {
         "target": target,
         "recipe": setup.recipe_name,
+        "task": setup.card.task,
         **found,
         "cost_lower_bound": {kind: _cost(seconds, price) for kind, price in offers.items()},
         "notes": messages,

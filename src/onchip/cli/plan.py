@@ -24,6 +24,8 @@ def plan(
     accumulate: Annotated[int, option("N", "As for train.")] = 1,
     fine_tune: Annotated[bool | None, typer.Option(help="As for train.")] = None,
     from_scratch: Annotated[bool, typer.Option("--from-scratch", help="As for train.")] = False,
+    task: common.TaskOption = None,
+    label: common.LabelOption = None,
     precision: common.PrecisionOption = "auto",
     pixels: common.PixelsOption = None,
     model_classes: common.ModelClassesOption = None,
@@ -55,6 +57,8 @@ def plan(
             model_classes=model_classes,
             model_config=model_config,
             search=search,
+            task=task,
+            label=label,
         ),
         _show,
         as_json=as_json,
@@ -88,7 +92,7 @@ def _rows(result: Result) -> Iterator[tuple[str, str]]:
         "Time",
         (
             f"Lower bound: {least}, the arithmetic alone at the chips' peak rate. Start-up, "
-            "compiling, data and evaluation come on top, and no run reaches the peak."
+            "compiling, data and evaluation take more, and no run reaches the peak."
         ),
     )
     costs = [cost for cost in result["cost_lower_bound"].values() if cost]

@@ -21,6 +21,7 @@ from onchip.data.examples import Arrays, Examples
 from onchip.data.prepare import prepare
 from onchip.data.scan import fact_type
 from onchip.data.sources import open_data
+from onchip.data.sources.values import with_task
 from onchip.data.store import MAX_MEMORY_BYTES, MAX_SCANNED, BuiltStore, Store
 from onchip.hardware import chips
 from onchip.hardware.target import Target
@@ -92,7 +93,12 @@ def dry_run(config: TrainConfig, target: Target) -> TrainSetup:
     """What `build_setup` would return, with stores that hold no pixels."""
     dataset = _without_download(config.data)
     if not isinstance(dataset, Dataset):
-        dataset = open_data(dataset, cache=cache_root(config.cache))
+        root = cache_root(config.cache)
+        dataset = open_data(dataset, task=config.task, label=config.label, cache=root)
+    elif config.label:
+        raise InputError(f"{dataset.source} has no columns.", "Leave out --label.")
+    elif config.task and config.task != dataset.task:
+        dataset = with_task(dataset, config.task)
     config = dataclasses.replace(config, data=dataset, val=_without_download(config.val))
     recipe = config.recipe or resolve.choose(dataset, config, target.platform)[0]
     with _cached_only(config.model_name or load.load(recipe).model.pretrained):
@@ -167,9 +173,9 @@ def _flops(setup: TrainSetup, schedule: PhaseSchedule, need: MemoryEstimate) -> 
 
 def _on_features(setup: TrainSetup, schedule: PhaseSchedule) -> Iterator[MemoryEstimate]:
     notes.say("Compiling the network that computes features, and the step that fits them.")
-    phase_setup = blank_phase(setup, schedule)
+    phase = blank_phase(setup, schedule)
     yield memory.estimate_program(features.extractor_for(setup).compile)
-    yield memory.estimate_phase(phase_setup)
+    yield memory.estimate_phase(phase)
 
 
 def blank_phase(setup: TrainSetup, schedule: PhaseSchedule) -> PhaseSetup:
