@@ -19,6 +19,7 @@ IN_MEMORY = "(given in Python)"
 """What `run.json` holds in place of an argument that was a Python object."""
 CUSTOM_RECIPE = "custom"
 """The name of a recipe that was given as a dict."""
+MAX_MINUTES = 100_000
 
 
 def _recorded(stored_type: Any = None) -> Any:
@@ -57,6 +58,10 @@ class TrainConfig:
     loss: Callable[..., Any] | None = _recorded(str | None)
     task: TaskName | None = _recorded()
     label: str | None = _recorded()
+    fixes: str | None = _recorded()
+    teacher: str | None = _recorded()
+    unlabelled: Any = _recorded(str | None)
+    minutes: float | None = _recorded()
 
     # The rest may change from one attempt at a run to the next.
     out: PathLike | None = None
@@ -94,11 +99,29 @@ class TrainConfig:
             require(self.max_steps >= 1, "--max-steps", self.max_steps, "at least 1")
         if isinstance(self.val, float):
             require(0 < self.val < 1, "--val", self.val, "a path, or a fraction between 0 and 1")
+        if self.minutes is not None:
+            require(
+                0 < self.minutes <= MAX_MINUTES,
+                "--minutes",
+                self.minutes,
+                f"above 0, up to {MAX_MINUTES:,}",
+            )
+        self._refuse_contradictions()
         require(self.accumulate >= 1, "--accumulate", self.accumulate, "at least 1")
         every = self.checkpoint_every
         require(every >= 0, "--checkpoint-every", every, "at least 0")
         if self.recipe is not None:
             load.load(self.recipe)  # A mistake in it should not cost a download first.
+
+    def _refuse_contradictions(self) -> None:
+        if self.minutes is not None and self.epochs is not None:
+            raise InputError("--minutes and --epochs both set the run's length.", "Give only one.")
+        if self.unlabelled is not None and self.teacher is None and not self.resume:
+            raise InputError(
+                "Only a teacher can label the --unlabelled images.", "Add --teacher RUN."
+            )
+        if self.teacher is not None and self.loss is not None:
+            raise InputError("A distillation has a loss of its own.", "Give teacher= or loss=.")
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -148,7 +171,7 @@ class TrainConfig:
             )
         missing = {name: value for name, value in stored.items() if getattr(self, name) is None}
         missing.pop("recipe", None)  # The record holds the whole recipe, and its file may be gone.
-        for name in ("loss", "augment", "val"):
+        for name in ("loss", "augment", "val", "unlabelled"):
             if missing.get(name) == IN_MEMORY:
                 del missing[name]
                 if record["status"] != "finished":
@@ -163,8 +186,8 @@ class TrainConfig:
         for name, now in (self.arguments | {"recipe": self.recipe_name}).items():
             if now is None:
                 continue
-            if name == "val" and isinstance(now, str) and isinstance(before[name], str):
-                continue  # Like DATA, it may have moved. The data's fingerprint covers its content.
+            if name in _PATHS and isinstance(now, str) and isinstance(before[name], str):
+                continue  # Like DATA, it may have moved. A fingerprint covers its content.
             if name == "recipe" and record.get("recipe_file") and self.recipe_values:
                 was = from_dict(Recipe, record["recipe_file"], "run.json: recipe_file")
                 found = _differences(to_dict(was), to_dict(load.load(self.recipe)), "")
@@ -179,7 +202,8 @@ _RECORDED = {
     for field in dataclasses.fields(TrainConfig)
     if "recorded" in field.metadata
 }
-_MAY_BE_OBJECTS = ("recipe", "model", "model_classes", "augment", "val", "loss")
+_MAY_BE_OBJECTS = ("recipe", "model", "model_classes", "augment", "val", "loss", "unlabelled")
+_PATHS = ("val", "fixes", "teacher", "unlabelled")
 
 
 def _plain(value: Any) -> Any:

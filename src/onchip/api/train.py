@@ -67,6 +67,10 @@ def train(
     callbacks: Sequence[Callback] = (),
     task: str | None = None,
     label: str | None = None,
+    fixes: PathLike | None = None,
+    teacher: PathLike | None = None,
+    unlabelled: Any = None,
+    minutes: float | None = None,
 ) -> dict[str, Any]:
     """Train a classifier, and record which hardware did the work.
 
@@ -119,6 +123,10 @@ def train(
         task: `single` for one label an image, `multi` for several, or `number`. By default it is
             inferred where the data leaves no doubt.
         label: The column of a table that holds the labels.
+        fixes: The CSV file that the page of `review` saves. Its choices are applied and recorded.
+        teacher: A run whose answers the model learns. The default model is then `mobile`.
+        unlabelled: More images for the teacher to label, in any form that `data` takes.
+        minutes: Fit the length of the last phase so that the whole run takes this long.
 
     Returns:
         What the run's `run.json` holds, and its `path`. A notebook shows it as the report.

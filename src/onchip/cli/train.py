@@ -23,6 +23,9 @@ def train(
         str | None, option("PATH|FRACTION", "Data to validate on, or a share of train.")
     ] = None,
     epochs: Annotated[float | None, option("N", "Passes over the training images.")] = None,
+    minutes: Annotated[
+        float | None, option("N", "Train for N minutes in all, not by epochs.")
+    ] = None,
     max_steps: Annotated[int | None, option("N", "Stop after N steps at the latest.")] = None,
     batch_size: Annotated[int | None, option("N", "Images a step, over all devices.")] = None,
     image_size: Annotated[int | None, option("N", "The side of the model's input.")] = None,
@@ -33,6 +36,13 @@ def train(
     classes: common.ClassesOption = None,
     task: common.TaskOption = None,
     label: common.LabelOption = None,
+    fixes: Annotated[
+        str | None, option("FILE", "Apply the choices saved from `onchip review`.")
+    ] = None,
+    teacher: Annotated[str | None, option("RUN", "Learn to answer as this run does.")] = None,
+    unlabelled: Annotated[
+        str | None, option("DIR", "More images, for the teacher to label.")
+    ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Start, continue or confirm the run in --out.")
     ] = False,
@@ -79,9 +89,11 @@ def train(
 
 
 def _show_run(record: Any) -> None:
-    from onchip.reporting.summary import receipt_rows, result_line
+    from onchip.reporting.summary import receipt_rows, result_line, result_rows
 
     echo_row("Result", result_line(record))
+    for heading, text in result_rows(record):
+        echo_row(heading, text)
     echo_row("Run", record["path"])
     if rows := receipt_rows(record):
         echo("Receipt")

@@ -8,21 +8,43 @@ from typing import Any
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir
 
-EXTRAS = {"keras": "keras", "h5py": "keras", "onnx": "onnx", "onnxruntime": "onnx"}
+EXTRAS = {
+    "keras": ("keras", "h5py"),
+    "onnx": ("onnx", "onnxruntime"),
+    "tflite": ("ai_edge_litert", "litert_converter", "litert_quantizer"),
+    "tables": ("pyarrow", "python_calamine", "h5py"),
+    "dicom": ("pydicom",),
+    "serve": ("fastapi", "uvicorn", "python_multipart"),
+}
+"""The libraries of each extra, by the names under which they are imported."""
 
 
-def optional(library: str) -> Any:
+def optional(module: str) -> Any:
+    """Import a module of an optional library.
+
+    Args:
+        module: Its dotted name.
+
+    Returns:
+        The module.
+
+    Raises:
+        InputError: If it is not installed. The message names the extra.
+    """
     try:
-        return importlib.import_module(library)
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        library = module.partition(".")[0]
+        extras = [extra for extra, libraries in EXTRAS.items() if library in libraries]
+        packages = " ".join(EXTRAS[extras[0]] if len(extras) == 1 else [library]).replace("_", "-")
         raise InputError(
             f"This needs {library}, and {error.name} is not installed.",
-            f"Run: pip install {' '.join(n for n, e in EXTRAS.items() if e == EXTRAS[library])}",
+            f"Install onchip's {' or '.join(extras)} extra, or run: pip install {packages}",
         ) from None
 
 
 def load_keras() -> Any:
-    """Keras 3 on JAX. Its import writes a settings file, which must not land in ~/.keras."""
+    """Keras 3 on JAX. Its import writes a settings file, which must not go to ~/.keras."""
     settings = {"KERAS_BACKEND": "jax", "KERAS_HOME": str(cache_dir() / "keras")}
     if "keras" not in sys.modules:
         before = {name: os.environ[name] for name in settings if name in os.environ}

@@ -36,6 +36,18 @@ def alike(facts: np.ndarray, least: float, reach: int) -> Iterator[tuple[np.ndar
                 rows = rows[score >= least]
 
 
+def has_copy(thumbnails: np.ndarray, originals: np.ndarray, least: float) -> np.ndarray:
+    """For each of `thumbnails`, whether its correlation with one of `originals` reaches `least`."""
+    found = np.zeros(len(thumbnails), bool)
+    theirs, their_colours = _directions(originals[originals.any(axis=1)])
+    for start in range(0, len(thumbnails) if len(theirs) else 0, BLOCK):
+        ours, colours = _directions(thumbnails[start : start + BLOCK])
+        rows, columns = np.nonzero(ours @ theirs.T >= least)
+        gaps = np.abs(colours[rows] - their_colours[columns]).max(axis=1)
+        found[start + rows[gaps <= COLOUR_GAP]] = True
+    return found
+
+
 def _directions(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Unit vectors of the thumbnails' patterns (zero if blank), and their mean colours."""
     values = thumbnails.reshape(len(thumbnails), thumbnails.shape[1] // 3, 3).astype(np.float32)

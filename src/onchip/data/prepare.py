@@ -70,6 +70,7 @@ def prepare(
     group_by: str | None = None,
     strict: bool = False,
     cache: str | os.PathLike[str] | None = None,
+    hold_out: np.ndarray | None = None,
     build: Callable[..., BuiltStore] = build_store,
 ) -> Prepared:
     """Build a store for each split. The splits depend on the data and `seed` alone.
@@ -87,6 +88,7 @@ def prepare(
         group_by: A column, or "folder", whose groups stay on one side of the split.
         strict: Refuse unreadable files instead of leaving them out.
         cache: The cache folder, or "off".
+        hold_out: Image ids. If train has any of them, they are the share that is cut from it.
         build: Replaces `build_store`.
 
     Returns:
@@ -132,6 +134,9 @@ def prepare(
     groups = None
     if share:
         held, roots = _held_out(built["train"], dataset.classes, share, pick, seed, group_by)
+        if hold_out is not None and len(hold_out):
+            listed = np.isin(stores["train"].ids(), hold_out)
+            held = listed if 0 < listed.sum() < len(listed) else held
         groups = None if roots is None else {"train": roots[~held], "val": roots[held]}
         stores["val"] = plain(stores["train"].take(np.flatnonzero(held)))
         stores["train"] = stores["train"].take(np.flatnonzero(~held))

@@ -64,10 +64,11 @@ class Evaluator:
             values = {"logits": to_logits(outputs, network.head)} if output == "logits" else {}
             if output == "features" or (also_features and "features" in extras):
                 values["features"] = extras["features"].astype(np.float32)
-            return batch.labels, values, batch.valid
+            return values, batch.valid
 
         variables = batches.shapes_of(network.shapes, target.replicated)
         batch = batches.batch_shapes(largest, self.batch_size, target.batched)
+        batch = batch._replace(labels=None)  # They stay on the host.
         self._lowered = jax.jit(forward, out_shardings=target.replicated).lower(variables, batch)
         self._compiled: Any = None
         self._output = output
@@ -75,7 +76,7 @@ class Evaluator:
     @property
     def feature_count(self) -> int | None:
         """How many features an image has, or None if this program gives none."""
-        features = self._lowered.out_info[1].get("features")
+        features = self._lowered.out_info[0].get("features")
         return None if features is None else math.prod(features.shape[1:])
 
     def compile(self, flops: float = math.inf) -> Any:
@@ -95,12 +96,12 @@ class Evaluator:
         self.compile()
         running: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
         for rows, examples in self._inputs(source):
-            labels, values, valid = self._compiled(variables, examples)
-            running.append((rows, (labels, values[output or self._output], valid)))
+            values, valid = self._compiled(variables, examples._replace(labels=None))
+            running.append((rows, (values[output or self._output], valid)))
             if len(running) > 1:
-                yield self._fetch(*running.popleft())
+                yield self._fetch(source, *running.popleft())
         for rows, results in running:
-            yield self._fetch(rows, results)
+            yield self._fetch(source, rows, results)
 
     def _inputs(self, source: ExampleSource) -> Iterator[tuple[np.ndarray, DeviceBatch]]:
         if id(source) in self._kept:
@@ -116,6 +117,9 @@ class Evaluator:
             for future in futures:
                 yield future.result()
 
-    def _fetch(self, rows: np.ndarray, results: tuple[jax.Array, ...]) -> Outputs:
-        self.devices_used |= results[1].sharding.device_set
-        return Outputs(rows, *(np.asarray(result)[: len(rows)] for result in results))
+    def _fetch(
+        self, source: ExampleSource, rows: np.ndarray, results: tuple[jax.Array, ...]
+    ) -> Outputs:
+        self.devices_used |= results[0].sharding.device_set
+        values, valid = (np.asarray(result)[: len(rows)] for result in results)
+        return Outputs(rows, source.labels[rows], values, valid)

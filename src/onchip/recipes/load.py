@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onchip.core.errors import InputError, suggest
+from onchip.core.text import decode_text
 from onchip.core.validation import convert, from_dict, require
 from onchip.recipes.recipe import Recipe
 
@@ -18,7 +19,7 @@ FOLDER = Path(__file__).parent
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 
-_SLIPS = {
+_COMMON_MISTAKES = {
     "^```": "Leave out the lines of backticks around the recipe.",
     "\u00a0": "Replace its no-break spaces with plain ones.",
     "[\u2018\u2019\u201c-\u201e]": 'Use straight quotes: "like this".',
@@ -66,7 +67,7 @@ def _parse(recipe: str) -> dict[str, Any]:
 def _toml_fix(text: str, error: Exception) -> str:
     at = re.search(r"at line (\d+)", str(error))
     line = text.split("\n")[int(at[1]) - 1].strip(" \t") if at else ""
-    hints = (hint for pattern, hint in _SLIPS.items() if re.search(pattern, line))
+    hints = (hint for pattern, hint in _COMMON_MISTAKES.items() if re.search(pattern, line))
     return f"Correct that line: {line[:200]}\n{next(hints, '')}".strip() if line else "Correct it."
 
 
@@ -102,9 +103,6 @@ def read(recipe: str) -> str:
         raise InputError(f"Cannot read {recipe}: {error.strerror}.", "Make it readable.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{recipe} is over 1 MiB, too large for a recipe.", "Give a TOML file.")
-    # PowerShell's `>` writes UTF-16, and Notepad may add a byte order mark.
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        return io.TextIOWrapper(io.BytesIO(raw), encoding).read()
-    except UnicodeError:
-        raise InputError(f"{recipe} is not UTF-8 text.", "Save it as UTF-8.") from None
+    if (text := decode_text(raw)) is None:
+        raise InputError(f"{recipe} is not text.", "Save it as UTF-8.")
+    return io.StringIO(text, newline=None).read()

@@ -78,6 +78,7 @@ class Loss:
 class Phase:
     inputs: Literal["pixels", "features"] = "pixels"
     trainable: tuple[str, ...] = ("*",)
+    frozen_statistics: bool = False
     on_cpu: bool = True
     epochs: float | None = None
     steps: int | None = None

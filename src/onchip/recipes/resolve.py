@@ -80,7 +80,11 @@ def apply_config(recipe: Recipe, config: "TrainConfig", platform: str) -> Recipe
 
 
 def _phases(recipe: Recipe, config: "TrainConfig", platform: str) -> list[Phase]:
-    everything = platform != "cpu" if config.fine_tune is None else config.fine_tune
+    everything = (
+        (platform != "cpu" or bool(config.minutes))
+        if config.fine_tune is None
+        else config.fine_tune
+    )
     phases = [phase for phase in recipe.phase if phase.on_cpu or everything]
     if not phases:
         raise InputError("Every phase of this recipe has on_cpu = false.", "Add --fine-tune.")
@@ -107,6 +111,11 @@ def preprocess_for(
     """What the recipe says, over what the starting weights expect, over what the data is."""
     if inherited is None:
         height, width, channels = image_shape or (PHOTO_SIDE, PHOTO_SIDE, 3)
+        if image_shape is None and wanted.size is None:
+            note(
+                f"The images have no common size, so they are resized to {width}x{height}. "
+                "--image-size sets another."
+            )
         if max(height, width) > PHOTO_SIDE:
             height = width = PHOTO_SIDE
         inherited = Preprocess(height=height, width=width, channels=1 if channels == 1 else 3)

@@ -33,7 +33,7 @@ def report_page(run: RunFolder, record: RunRecord) -> bytes:
         classes=summary.describe_classes(record),
         verdicts=summary.VERDICTS,
         result_line=summary.result_line(record),
-        receipt=summary.receipt_rows(record),
+        receipt=[*summary.result_rows(record), *summary.receipt_rows(record)],
         curves=_curves(list(run.metrics()), record["settings"]["phase"]),
         time=_time(record["timing"] or {}),
         evidence=evidence,

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, cast
 
-from onchip.core.text import duration, first_few, flops
+from onchip.core.text import duration, first_few, flops, format_bytes, number
 from onchip.runs.record import Cost, HardwareRecord, RunRecord
 from onchip.runs.scores import format_loss, score_line
 
@@ -19,6 +19,10 @@ ACTIVITIES = {
     "saving_s": "saving",
     "reporting_s": "reporting",
 }
+NO_UNLABELLED = (
+    "The student had no unlabelled photos, which help it most. Add --unlabelled DIR with a few "
+    "thousand photos like yours."
+)
 VERDICTS = {"confirmed": "confirmed", "unwitnessed": "unverified", "contradicted": "contradicted"}
 
 
@@ -33,6 +37,22 @@ def result_line(record: RunRecord) -> str:
     if result.get("calibrated"):
         loss += " with calibrated confidences, so it differs from the losses during training"
     return f"{score_line(result)} on {result['count']:,} {result['split']} images, {steps}. {loss}."
+
+
+def result_rows(record: RunRecord) -> list[tuple[str, str]]:
+    """(heading, text) pairs that add to the result line."""
+    teacher, result, rows = record.get("teacher"), record["result"], []
+    if teacher and result and "student" in teacher:
+        pairs: Any = (
+            ("Teacher", teacher["result"], teacher),
+            ("Student", result, teacher["student"]),
+        )
+        for name, scores, own in pairs:
+            cost = f"{format_bytes(own['bytes'])}, {number(own['ms_per_frame'], 2)} ms a frame"
+            rows.append((name, f"{score_line(scores)}, {cost}"))
+        if not teacher["unlabelled"]:
+            rows.append(("Advice", NO_UNLABELLED))
+    return rows
 
 
 def describe_classes(record: RunRecord) -> str:
@@ -63,13 +83,13 @@ def receipt_rows(record: RunRecord) -> list[tuple[str, str]]:
         rows.append(("Cost", cost_line(cost)))
     rows.append(("Bottleneck", receipt["bottleneck"]))
     if len(receipt["stretches"]) > 1:
-        for number, attempt in enumerate(receipt["stretches"], start=1):
+        for position, attempt in enumerate(receipt["stretches"], start=1):
             steps = f"steps {attempt['first_step']:,} to {attempt['last_step']:,}"
             spent = duration(sum(cast(Mapping[str, float], attempt["seconds"]).values()))
             text = f"{steps} in {spent} on {hardware(attempt)}; {VERDICTS[attempt['verdict']]}"
             if (usd := attempt.get("usd_per_hour")) is not None:
                 text += f"; {hourly(usd)}"
-            rows.append((f"Attempt {number}", text))
+            rows.append((f"Attempt {position}", text))
     return rows + [("Note", note) for note in receipt["notes"]]
 
 

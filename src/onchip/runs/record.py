@@ -14,10 +14,9 @@ from onchip.runs.scores import METRIC_NAMES, Interval
 MAIN_METRICS = {"single": "accuracy", "multi": "map", "number": "mae"}
 
 
-class ResultRecord(TypedDict):
+class Scores(TypedDict):
     """It has one of `accuracy`, `map` and `mae`, by the run's task."""
 
-    split: str
     accuracy: NotRequired[float]
     map: NotRequired[float]
     precision: NotRequired[float]
@@ -27,8 +26,12 @@ class ResultRecord(TypedDict):
     r2: NotRequired[float]
     baseline_mae: NotRequired[float]
     interval: NotRequired[Interval]
-    loss: float
     count: int
+
+
+class ResultRecord(Scores):
+    split: str
+    loss: float
     step: int
     calibrated: NotRequired[bool]
 
@@ -134,6 +137,24 @@ class Settings(TypedDict):
     phase: list[PhaseRecord]
 
 
+class SizeAndSpeed(TypedDict):
+    bytes: int
+    ms_per_frame: float
+
+
+class TeacherRecord(TypedDict):
+    """The optional keys are added when the run finishes."""
+
+    run: str
+    fingerprint: str
+    unlabelled: int
+    left_out: int
+    result: NotRequired[Scores]
+    bytes: NotRequired[int]
+    ms_per_frame: NotRequired[float]
+    student: NotRequired[SizeAndSpeed]
+
+
 class RunRecord(TypedDict):
     format: NotRequired[int]
     task: NotRequired[TaskName]
@@ -157,6 +178,9 @@ class RunRecord(TypedDict):
     recipe_file: NotRequired[dict[str, Any] | None]
     imported: NotRequired[dict[str, Any] | None]
     """The card of a model as it came from Keras."""
+    teacher: NotRequired[TeacherRecord | None]
+    schedule_fixed: NotRequired[bool]
+    """Whether `settings` has the length that --minutes chose."""
     error: NotRequired[str | None]
 
 

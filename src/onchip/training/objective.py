@@ -14,6 +14,8 @@ from onchip.recipes.recipe import Loss
 from onchip.runs.model import Weights
 from onchip.tasks import Task
 
+LABEL_SHARE = 0.5
+
 
 class LossInputs(NamedTuple):
     """A batch, or the part of one that gradient accumulation takes at a time."""
@@ -38,8 +40,7 @@ class StepMetrics(NamedTuple):
 class Objective:
     """Supervised training: the task's loss, or the user's, against the labels.
 
-    A subclass can return more from `constants`, such as a teacher's weights. They reach the step as
-    arguments, so they are not compiled into it.
+    What `constants` returns reaches the step as arguments, so it is not compiled into it.
     """
 
     task: Task
@@ -76,23 +77,50 @@ class Objective:
         network = self.network
         outputs, extras, batch_stats = network.apply(params, batch_stats, batch.inputs, key, True)
         logits = to_logits(outputs, network.head)
-        loss = self._weighted_loss(logits, batch)
-        scores = jnp.where(batch.valid, self.task.step_scores(logits, batch.labels), False)
-        metrics = StepMetrics(
-            loss, scores.sum(dtype=jnp.float32), batch.valid.sum(dtype=jnp.float32)
-        )
+        loss = (batch.weights * self._losses(logits, batch, constants)).sum()
+        labels, scored = self._labels(batch, constants)
+        scores = jnp.where(scored, self.task.step_scores(logits, labels), False)
+        metrics = StepMetrics(loss, scores.sum(dtype=jnp.float32), scored.sum(dtype=jnp.float32))
         if self.settings.auxiliary and "auxiliary" in extras:
             auxiliary = to_logits(extras["auxiliary"], network.head)
-            loss += self.settings.auxiliary * self._weighted_loss(auxiliary, batch)
+            losses = self._losses(auxiliary, batch, constants)
+            loss += self.settings.auxiliary * (batch.weights * losses).sum()
         return loss + extras.get("penalty", 0.0) / parts, batch_stats, metrics
 
-    def _weighted_loss(self, logits: jax.Array, batch: LossInputs) -> jax.Array:
+    def _losses(self, logits: jax.Array, batch: LossInputs, constants: dict[str, Any]) -> jax.Array:
         if self.loss_fn is None:
-            losses = self.task.losses(logits, batch.labels, self.settings.label_smoothing)
-        else:
-            labels = self.task.labels_for_loss(batch.labels)
-            losses = call_user_function("loss", self.loss_fn, logits, labels, logits.shape[:1])
-        return (batch.weights * losses).sum()
+            return self.task.losses(logits, batch.labels, self.settings.label_smoothing)
+        labels = self.task.labels_for_loss(batch.labels)
+        return call_user_function("loss", self.loss_fn, logits, labels, logits.shape[:1])
+
+    def _labels(self, batch: LossInputs, constants: dict[str, Any]) -> tuple[Any, Any]:
+        """The labels for the logged score, and which examples count in it."""
+        return batch.labels, batch.valid
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DistillationObjective(Objective):
+    """The task's loss against a teacher's answers, averaged with the label where there is one.
+
+    A batch's labels are rows of `answers`.
+    """
+
+    answers: np.ndarray
+    """(images, outputs), as `Task.activate` gives them."""
+    labels: np.ndarray
+    """Of the first images. The others have none."""
+
+    def constants(self, labels: np.ndarray) -> dict[str, Any]:
+        targets, count = self.answers.astype(np.float32), len(self.labels)
+        targets[:count] += LABEL_SHARE * (self.task.targets(self.labels) - targets[:count])
+        return {"targets": targets, "labels": self.labels}
+
+    def _losses(self, logits: jax.Array, batch: LossInputs, constants: dict[str, Any]) -> jax.Array:
+        return self.task.soft_losses(logits, constants["targets"][batch.labels])
+
+    def _labels(self, batch: LossInputs, constants: dict[str, Any]) -> tuple[Any, Any]:
+        labelled = batch.labels < len(self.labels)
+        return constants["labels"][jnp.where(labelled, batch.labels, 0)], batch.valid & labelled
 
 
 def call_user_function(

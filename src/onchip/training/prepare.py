@@ -28,7 +28,16 @@ from onchip.runs.model import Model, ModelCard
 from onchip.runs.record import RunRecord
 from onchip.tasks import TASKS, task_of
 from onchip.training.context import Clock
+from onchip.training.distill import (
+    build_distillation,
+    held_out_ids,
+    load_teacher,
+    with_teachers_settings,
+)
 from onchip.training.setup import TrainSetup
+
+GENTLY_TUNED = ("mobilenet", "efficientnet", "convnext")
+"""Architectures that the recipe `mobile` fine-tunes."""
 
 
 def build_setup(
@@ -52,6 +61,8 @@ def build_setup(
         The setup. Its target has fewer devices if a resumed run's batch does not divide over all.
     """
     clock = clock or Clock()
+    if teacher := load_teacher(config):
+        config = with_teachers_settings(config, teacher)
 
     @functools.cache
     def data() -> Dataset:
@@ -73,7 +84,17 @@ def build_setup(
         inherited = dataclasses.replace(inherited, fit="squash", crop_fraction=1.0)
     preprocess = resolve.preprocess_for(recipe.input, dataset.image_shape, inherited)
     with clock.doing("data"):
-        prepared = _prepare(prepare, dataset, preprocess, recipe, config)
+        prepared = _prepare(
+            prepare, dataset, preprocess, recipe, config, held_out_ids(teacher, "val")
+        )
+        distillation = None
+        if teacher:
+            crops = bool(recipe.augment.crop_area) and any(
+                p.inputs == "pixels" for p in recipe.phase
+            )
+            prepared, distillation = build_distillation(
+                teacher, prepared, preprocess, crops, config
+            )
     card, start = _model(recipe, prepared, preprocess, init_model)
     if init_model and not config.from_scratch:
         _warn_of_dropped_classes(init_model, card, config)
@@ -86,6 +107,7 @@ def build_setup(
         target=target,
         init_model=init_model,
         start=None if config.from_scratch else start,
+        distillation=distillation,
     )
     if any(phase.inputs == "features" for phase in recipe.phase):
         with clock.doing("data"):
@@ -164,8 +186,12 @@ def _choose_recipe(
         name, reason = "any-model", "--model brings layers of its own"
     if init_model and not config.from_scratch:
         name, reason = "finetune", "training starts from existing weights"
+        if init_model.model.card.architecture.startswith(GENTLY_TUNED):
+            name = "mobile"
         if init_model.run and (own := init_model.run.record()["recipe"]) in load.names():
             name, reason = own, f"{init_model.run.path} was trained with it"
+    if config.teacher and name in ("finetune", "mobile"):
+        name, reason = "distill", "a pretrained model learns from a teacher"
     if init_model and (init_model.recipe or init_model.model.card.architecture == KERAS):
         name, reason = init_model.recipe or KERAS, "the model came from Keras"
     say(f"Recipe: {name}, because {reason}.")
@@ -193,9 +219,9 @@ def _resolve(
     if config.loss and any(phase.loss.label_smoothing for phase in recipe.phase):
         note("The recipe's label_smoothing is not applied, because loss= replaces its loss.")
     model, wanted = recipe.model, recipe.input
-    if init_model:
+    if init_model and not config.model_name == model.pretrained == "mobile":
         model, wanted = ModelChoice(pretrained=config.model_name), Input()
-    elif config.model_name and config.model_name != model.architecture:
+    elif not init_model and config.model_name not in (None, model.architecture):
         model = ModelChoice(
             architecture=FLAX if config.model_name == IN_MEMORY else config.model_name
         )
@@ -249,6 +275,7 @@ def _prepare(
     preprocess: Preprocess,
     recipe: Recipe,
     config: TrainConfig,
+    hold_out: np.ndarray,
 ) -> Prepared:
     validation = recipe.validation
     val = (
@@ -268,6 +295,7 @@ def _prepare(
         group_by=config.group_by,
         strict=config.strict,
         cache=config.cache,
+        hold_out=hold_out,
     )
 
 
@@ -326,6 +354,8 @@ def _explain_unused_flags(setup: TrainSetup) -> None:
             f"least {last.length:,} steps, which here are {epochs:,.0f} epochs. "
             "To train the other layers for that many epochs, add --fine-tune."
         )
+    if config.minutes and on_features[-1]:
+        note("--minutes has no effect: fitting only the classifier gains nothing from more time.")
     if config.accumulate > 1 and all(on_features):
         note("--accumulate has no effect while only the classifier is fitted.")
     if config.fine_tune and all(on_features):
@@ -336,7 +366,7 @@ def _explain_unused_flags(setup: TrainSetup) -> None:
 
 def split_ids(setup: TrainSetup) -> dict[str, np.ndarray]:
     """The image ids of each split. `train` also has those that the initial weights trained on."""
-    ids = {split: store.ids() for split, store in setup.stores.items()}
+    ids = {split: store.ids() for split, store in setup.sources.items()}
     if setup.start and setup.init_model and (earlier := setup.init_model.run):
         inherited, split = earlier.splits()["train"], setup.result_split
         if seen := int(np.isin(ids[split], inherited).sum()):

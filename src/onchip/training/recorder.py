@@ -55,6 +55,7 @@ def new_record(setup: TrainSetup) -> RunRecord:
         "classes": [label.name for label in setup.card.classes],
         "model": describe_model(setup),
         "imported": imported.stored() if imported else None,
+        "teacher": cast(Any, setup.distillation.record) if setup.distillation else None,
         "notes": [],
         "arguments": setup.config.arguments,
         "recipe_file": setup.config.recipe_values,
@@ -108,6 +109,10 @@ class RunRecorder:
         self._attempt_recorded = self._warned = False
         run.cut_metrics(step)
         self.update(status="running")
+
+    def seconds(self) -> float:
+        """The time that the run has taken so far, over all its attempts."""
+        return self._earlier_seconds["seconds"] + self._clock.total()
 
     def start_phase(self, phase: PhaseInfo) -> None:
         self._phase, self._marks = phase, []

@@ -21,8 +21,8 @@ from onchip.training.setup import PhaseSetup, TrainSetup
 MAX_REFERENCE_IMAGES, MAX_THRESHOLD_IMAGES = 4096, 1024
 REFERENCE_SHARE, MIN_REFERENCE_IMAGES = 0.02, 512
 """A reference that needs a forward pass has this share of the images trained on, or this many."""
-DIVERGED_RATIO = 20
-"""A loss this many times that of a model that knows nothing has diverged."""
+DIVERGED_RATIO, PEAK_RATIO = 20, 1000
+"""A run diverged if its loss ends at, or ever reaches, this many times an untrained model's."""
 
 
 def outputs(phase: PhaseSetup, variables: Variables, split: str) -> Iterator[Outputs]:
@@ -105,18 +105,21 @@ def summary(setup: TrainSetup, model: Model, result: EvalResult, step: int) -> d
 
 
 def warn_of_problems(
-    phase: PhaseSetup, model: Model, result: EvalResult, latest: EvalResult
+    phase: PhaseSetup, model: Model, result: EvalResult, latest: EvalResult, highest_loss: float
 ) -> None:
-    """Say what makes `result` less than it seems. `latest` is the last evaluation in training."""
+    """Say what makes `result` less than it seems.
+
+    `latest` is the last evaluation during training, and `highest_loss` the highest logged.
+    """
     setup, task = phase.setup, task_of(model.card)
     rows = np.flatnonzero(latest.scored)[:256]
     zeros = np.zeros((len(rows), len(setup.card.classes)), np.float32)
     untrained = task.evaluate([Outputs(rows, latest.labels[rows], zeros, latest.valid[rows])]).loss
-    if latest.loss > DIVERGED_RATIO * max(untrained, 0.5):
+    if max(latest.loss / DIVERGED_RATIO, highest_loss / PEAK_RATIO) > max(untrained, 0.5):
         lr = phase.schedule.phase.schedule.lr
         notes.warn(
-            f"Training diverged: the last {setup.monitored_split} loss is "
-            f"{format_loss(latest.loss)}, where a model that knows nothing has {untrained:.2g}. "
+            f"Training diverged: the loss reached {format_loss(max(latest.loss, highest_loss))}, "
+            f"where a model that knows nothing has {untrained:.2g}. "
             f"The learning rate of {lr:g} is probably too high: lower --lr, or leave it out."
         )
     for warning in task.warnings(result):

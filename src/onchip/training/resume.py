@@ -19,6 +19,13 @@ def check_same_data(run: RunFolder, record: RunRecord, setup: TrainSetup) -> Non
     if before["fingerprint"] != setup.data.fingerprint:
         changes += [*_count_changes(before, setup), *_new_images(run, setup)]
         changes = changes or ["labels, file names or the unreadable files have changed"]
+    teacher = record.get("teacher")
+    if (
+        teacher
+        and setup.distillation
+        and teacher["fingerprint"] != setup.distillation.record["fingerprint"]
+    ):
+        changes = changes or ["the teacher or the unlabelled images have changed"]
     if changes:
         raise InputError(
             f"Cannot resume on other data: {'; '.join(changes)}.",

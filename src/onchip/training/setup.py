@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 
 import jax
@@ -22,8 +23,9 @@ from onchip.ops.context import Compute
 from onchip.recipes.recipe import Recipe
 from onchip.runs.model import Model, ModelCard, Variables
 from onchip.tasks import Task, task_of
+from onchip.training.distill import Distillation
 from onchip.training.loader import DeviceLoader
-from onchip.training.objective import Objective, call_user_function
+from onchip.training.objective import DistillationObjective, Objective, call_user_function
 from onchip.training.optim import hidden_kernels
 from onchip.training.schedule import PhaseSchedule, schedule_phases
 from onchip.training.step import TrainStep
@@ -47,16 +49,25 @@ class TrainSetup:
     """The pretrained model or earlier run that `--model` names, as it was stored."""
     start: Model | None = None
     """The weights to start from, with the data's classes. None to draw new ones."""
+    distillation: Distillation | None = None
 
     @property
     def stores(self) -> Mapping[str, Store]:
         """The labelled splits: train, and val, test or both."""
         return self.data.stores
 
+    @property
+    def sources(self) -> Mapping[str, Store]:
+        """`stores`, with a distillation's unlabelled images added to train."""
+        return (
+            {**self.stores, "train": self.distillation.train} if self.distillation else self.stores
+        )
+
     @functools.cached_property
     def plain_stores(self) -> Mapping[str, Store]:
-        """`stores`, with the training images at the input size instead of enlarged for cropping."""
-        return {**self.stores, "train": self.data.plain_train()}
+        """`sources`, with the training images at the input size instead of enlarged for crops."""
+        train = self.distillation.plain_train if self.distillation else self.data.plain_train()
+        return {**self.stores, "train": train}
 
     @property
     def monitored_split(self) -> str:
@@ -85,7 +96,7 @@ class TrainSetup:
 
     @functools.cached_property
     def schedules(self) -> list[PhaseSchedule]:
-        return schedule_phases(self.recipe.phase, len(self.stores["train"]), self.config.max_steps)
+        return schedule_phases(self.recipe.phase, len(self.sources["train"]), self.config.max_steps)
 
     def initial_variables(self) -> Variables:
         if self.start:
@@ -102,10 +113,14 @@ class TrainSetup:
         return (pixels - np.array(preprocess.mean)) / np.array(preprocess.std)
 
     def on_pixels(self, schedule: PhaseSchedule) -> "PhaseSetup":
-        return PhaseSetup(self, schedule, self.network, self.stores, self.card.preprocess)
+        network = self.network
+        if schedule.phase.frozen_statistics:
+            compute = dataclasses.replace(Compute.on(self.target), frozen_statistics=True)
+            network = self.network_for(compute)
+        return PhaseSetup(self, schedule, network, self.sources, self.card.preprocess)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class PhaseSetup:
     """One phase, with the network that it trains and the examples that it trains on."""
 
@@ -117,6 +132,23 @@ class PhaseSetup:
     """None if the examples are features."""
     muon_kernels: frozenset[str] | None = None
     """Set by a resume, which keeps the choice that its checkpoint was made with."""
+    teacher_answers: np.ndarray | None = None
+    """In a distillation, one row for each training image."""
+
+    @property
+    def objective(self) -> Objective:
+        setup = self.setup
+        common = setup.task, self.network, self.schedule.phase.loss, setup.config.loss
+        if self.teacher_answers is None:
+            return Objective(*common)
+        labels = setup.stores["train"].labels
+        return DistillationObjective(*common, answers=self.teacher_answers, labels=labels)
+
+    def set_length(self, steps: int) -> None:
+        """Change the number of steps of the run's last phase, which needs no new program."""
+        phase = dataclasses.replace(self.schedule.phase, steps=steps, epochs=None, min_steps=None)
+        self.schedule = dataclasses.replace(self.schedule, phase=phase)
+        self.loader.schedule = self.setup.schedules[-1] = self.schedule
 
     @functools.cached_property
     def step(self) -> TrainStep:
@@ -125,7 +157,7 @@ class PhaseSetup:
             kernels = hidden_kernels(self.network, setup.card.outputs)
         return TrainStep(
             phase=phase,
-            objective=Objective(setup.task, self.network, phase.loss, setup.config.loss),
+            objective=self.objective,
             target=setup.target,
             to_inputs=self._training_inputs,
             muon_kernels=kernels,
@@ -164,6 +196,8 @@ class PhaseSetup:
         setup, schedule = self.setup, self.schedule
         if self.preprocess is None:
             return 0, 0
+        if setup.config.minutes:
+            return math.inf, math.inf
         steps = schedule.last - schedule.first
         evaluations = 1 + steps // (schedule.next_evaluation(schedule.first) - schedule.first)
         evaluated = evaluations * len(self.sources[setup.monitored_split])

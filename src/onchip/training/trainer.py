@@ -15,6 +15,7 @@ import jax
 from onchip.core import notes
 from onchip.core.errors import Interrupted, OnchipError
 from onchip.core.progress import waiting
+from onchip.core.validation import to_dict
 from onchip.data.batches import prefetch, to_device, to_host
 from onchip.distributed.sync import combine_reports
 from onchip.hardware.autotuning import compile_program
@@ -24,7 +25,7 @@ from onchip.runs.folder import Checkpoint
 from onchip.runs.formats import all_finite
 from onchip.runs.model import Model, Variables
 from onchip.tasks import EvalResult, task_of
-from onchip.training import checkpoint, features
+from onchip.training import budget, checkpoint, features
 from onchip.training.callbacks import Callback, EvalMetrics, PhaseInfo
 from onchip.training.checkpoint import Best, CheckpointWriter
 from onchip.training.context import TrainContext
@@ -37,6 +38,7 @@ from onchip.training.schedule import PhaseSchedule
 from onchip.training.setup import PhaseSetup, TrainSetup
 from onchip.training.signals import Stop
 from onchip.training.step import State, StepInputs
+from onchip.training.teacher import TeacherOutputs, ask_teacher, compare_with_teacher
 
 
 class Trainer:
@@ -73,6 +75,8 @@ class Trainer:
         self._best: Best | None = None
         self._latest: tuple[int, EvalResult] | None = None
         """The last evaluation, and its step."""
+        self._highest_loss = 0.0
+        self._teacher: TeacherOutputs | None = None
         self._monitoring = self._stop_requested = self._stopped = False
 
     def fit(self, start: Variables | Checkpoint) -> Model:
@@ -89,16 +93,20 @@ class Trainer:
         self._best = checkpoint.restore_best(resumed) if resumed else None
         try:
             with self.signals.held(False):
+                self._ask_teacher()
                 for schedule in self.setup.schedules[resumed.header["phase"] if resumed else 0 :]:
+                    if self._no_time_for(schedule):
+                        break
                     phase = self._set_up_phase(schedule, variables, resumed)
                     programs = self.start_phase(phase, variables, resumed)
+                    self._fit_to_budget(phase, programs)
                     self.run_steps(phase, programs)
                     variables, resumed = to_host(self.state.variables), None
                     if self._stopped:
                         self._evaluate_after_stop(phase)
                         break
                 self.monitor.stop()
-                result = self._finish(phase, variables)
+                outcome = self._finish(phase, variables)
         except BaseException as failure:
             error = None if isinstance(failure, Stop) else str(failure)
             with contextlib.suppress(OSError):
@@ -106,7 +114,7 @@ class Trainer:
             if explained := self._explain(failure):
                 raise explained from failure
             raise
-        self._close(status="finished", error=None, result=result)
+        self._close(status="finished", error=None, **outcome)
         return self.model
 
     # Before a phase
@@ -120,9 +128,53 @@ class Trainer:
             if self._best and self._best.step <= schedule.first:
                 self._best = None  # Its classifier was fitted to other features than these.
             phase = features.on_features(self.setup, schedule, self._compute_features(variables))
-        if resumed:
-            phase = dataclasses.replace(phase, muon_kernels=checkpoint.muon_kernels(resumed))
+        phase.muon_kernels = checkpoint.muon_kernels(resumed) if resumed else None
+        phase.teacher_answers = self._teacher.answers if self._teacher else None
         return phase
+
+    def _ask_teacher(self) -> None:
+        if self.setup.distillation:
+            self._teacher = ask_teacher(self.setup, self.context, self._start_monitor)
+
+    def _seconds_left(self, schedule: PhaseSchedule) -> float | None:
+        """Of --minutes, over all attempts, if this phase's length is still to be fixed."""
+        minutes, recorder = self.setup.config.minutes, self.recorder
+        if not (minutes and recorder and schedule.phase.inputs == "pixels"):
+            return None
+        if schedule is not self.setup.schedules[-1] or recorder.record.get("schedule_fixed"):
+            return None
+        return 60 * minutes - recorder.seconds()
+
+    def _no_time_for(self, schedule: PhaseSchedule) -> bool:
+        left = self._seconds_left(schedule) if schedule.first else None
+        if left is None or not budget.too_short_for_a_phase(left, self.context):
+            return False
+        notes.note("--minutes leaves too little time for the last phase, so it is left out.")
+        self.setup.schedules.pop()
+        self._store_schedule()
+        return True
+
+    def _fit_to_budget(self, phase: PhaseSetup, programs: dict[int, Any]) -> None:
+        if (left := self._seconds_left(phase.schedule)) is None:
+            return
+        with self.clock.doing("startup"), waiting("timing the steps"):
+            first_state = to_host(self.state)
+            steps = budget.steps_that_fit(phase, programs, self.state, left, self.context)
+            self.set_state(first_state)
+        phase.set_length(max(1, steps))
+        self._store_schedule()
+        epochs = phase.schedule.epoch(phase.schedule.last)
+        if steps < 1:
+            notes.warn("--minutes is used up before training starts, so it takes only one step.")
+        else:
+            notes.note(f"--minutes allows {steps:,} steps, which are {epochs:,.1f} epochs.")
+
+    def _store_schedule(self) -> None:
+        """Write the phases as they now are into the record, which a resume follows."""
+        phases = tuple(schedule.phase for schedule in self.setup.schedules)
+        if self.recorder:
+            settings = to_dict(dataclasses.replace(self.setup.recipe, phase=phases))
+            self.recorder.update(settings=settings, schedule_fixed=True)
 
     def _compute_features(self, variables: Variables) -> dict[str, features.Features]:
         setup = self.setup
@@ -270,6 +322,7 @@ class Trainer:
 
     def _flush_metrics(self, keep: int = 0) -> None:
         for log in self._metrics.flush(keep):
+            self._highest_loss = max(self._highest_loss, log.loss)
             if self.recorder:
                 self.recorder.log(log)
             for callback in self.callbacks:
@@ -322,7 +375,7 @@ class Trainer:
     # After the last step
 
     def _finish(self, phase: PhaseSetup, variables: Variables) -> dict[str, Any]:
-        """Save and score the best or the last weights, and return the record's result."""
+        """Save and score the best or the last weights, and return the changes to the record."""
         setup, step = self.setup, self.step
         if self._best:
             step, variables = self._best.step, self._best.variables
@@ -341,13 +394,19 @@ class Trainer:
             with self.clock.doing("evaluation"):
                 result = task.evaluate(outputs(phase, variables, setup.result_split))
         if self.recorder:
-            warn_of_problems(phase, model, result, latest[1] if latest else result)
+            warn_of_problems(
+                phase, model, result, latest[1] if latest else result, self._highest_loss
+            )
             if (scores := task.image_scores(result)) is not None:
                 ids = setup.stores[setup.result_split].ids()
                 self.recorder.run.write_scores(ids[result.scored], scores[result.scored])
         for callback in self.callbacks:
             callback._on_result(model, result)
-        return summary(setup, model, result, step)
+        outcome = {"result": summary(setup, model, result, step)}
+        if self._teacher and self.context.group.is_main:
+            with self.clock.doing("evaluation"), waiting("timing both models"):
+                outcome["teacher"] = compare_with_teacher(setup, self._teacher, model)
+        return outcome
 
     def _close(self, **changes: Any) -> None:
         """Write the final record, with the monitor's verdict and what the other hosts found."""

@@ -1,0 +1,117 @@
+"""`--minutes`: times the last phase's steps, and works out how many of them fit."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from onchip.data.batches import prefetch
+from onchip.training.context import TrainContext
+from onchip.training.result import MIN_REFERENCE_IMAGES
+from onchip.training.setup import PhaseSetup
+from onchip.training.step import State, StepInputs
+
+TRIAL_SHARE, MAX_TRIAL_S = 0.05, 15.0
+"""The steps are timed for this share of the budget, and at most this long."""
+TRIAL_IMAGES = 256
+REPORT_S, REPORT_COMPILE_SHARE = 1.0, 0.3
+"""Saving and reporting take about this long, plus this share of the time to compile so far."""
+UNTIMED_SHARE = 0.02
+"""Of the time left, for checkpoints and logs."""
+MIN_FINE_TUNING_S = 20.0
+
+
+def too_short_for_a_phase(seconds_left: float, context: TrainContext) -> bool:
+    """Whether compiling one more phase would leave no time to train it. All hosts agree."""
+    needed = MIN_FINE_TUNING_S + 2 * context.clock.spent()["compile"]
+    return any(context.group.gather(seconds_left < needed))
+
+
+def steps_that_fit(
+    phase: PhaseSetup,
+    programs: dict[int, Any],
+    state: State,
+    seconds_left: float,
+    context: TrainContext,
+) -> int:
+    """Time steps and an evaluation, and fit the phase into the time that is then left.
+
+    Args:
+        phase: The run's last phase, compiled and with its data loaded.
+        programs: Its compiled programs, by the number of steps that each takes.
+        state: Its first state on the devices, which is used up.
+        seconds_left: Until the run must have ended.
+        context: The hosts, which all get the same answer, and the clock.
+
+    Returns:
+        The number of steps, which is 0 or less if none fits.
+    """
+    setup, schedule, deadline = phase.setup, phase.schedule, time.perf_counter() + seconds_left
+    trial_s = min(MAX_TRIAL_S, TRIAL_SHARE * 60 * (setup.config.minutes or 0))
+    gap = schedule.next_evaluation(schedule.first) - schedule.first
+    per_image = _evaluation_seconds(phase, state)
+    longest = max(programs)
+    with contextlib.closing(_inputs(phase)) as inputs:
+        # Steps that do not fill a long dispatch before an evaluation are taken one at a time.
+        per_step, singly = 0.0, gap % longest / gap
+        for length, share in ((longest, 1 - singly), (1, singly)):
+            if share:
+                state, seconds = _time(programs[length], state, inputs, trial_s * share, context)
+                per_step += share * seconds / length
+    sizes = {split: len(store) for split, store in setup.stores.items()}
+    every = float(schedule.phase.evaluate_every or schedule.steps_per_epoch)
+    per_step += per_image * sizes[setup.monitored_split] / every
+    last_images = (
+        2 * sizes.get("val", 0)
+        + sizes[setup.result_split]
+        + min(sizes["train"], MIN_REFERENCE_IMAGES)
+    )
+    compile_share = REPORT_COMPILE_SHARE * (2 if setup.distillation else 1)
+    reserve = per_image * last_images + REPORT_S + compile_share * context.clock.spent()["compile"]
+    left = (deadline - time.perf_counter() - reserve) * (1 - UNTIMED_SHARE)
+    return min(context.group.gather(int(left / per_step)))
+
+
+def _inputs(phase: PhaseSetup) -> Any:
+    """Inputs for one dispatch after another, read as training will read them."""
+    loader, first = phase.loader, phase.schedule.first
+    if loader.resident:
+        yield from itertools.repeat(loader.block(first))
+    with prefetch(loader.block, itertools.count(first)) as blocks:
+        for block in blocks:
+            yield block.result()
+
+
+def _time(
+    program: Any, state: State, inputs: Iterator[StepInputs], seconds: float, context: TrainContext
+) -> tuple[State, float]:
+    """The state after running `program` for about `seconds`, and its seconds for one dispatch."""
+    count, each = 1, 0.0
+    for _ in range(3):  # The first run loads the program, and the second sizes the third.
+        began, running = time.perf_counter(), None
+        for _ in range(count):
+            block = next(inputs)
+            # Each dispatch repeats the block's first steps. The copy is donated in its place.
+            step = jax.device_put(block.first_step, may_alias=False)
+            state, metrics = program(state._replace(step=step), block)
+            jax.block_until_ready(running)
+            running = metrics
+        jax.block_until_ready(running)
+        warm, each = each > 0, (time.perf_counter() - began) / count
+        count = min(context.group.gather(max(2, int(seconds / each)))) if warm else 2
+        context.signals.check()
+    return state, each
+
+
+def _evaluation_seconds(phase: PhaseSetup, state: State) -> float:
+    """For one image, on as much of the held-out split as it takes to tell."""
+    setup, evaluator = phase.setup, phase.evaluator
+    source = phase.sources[setup.monitored_split]
+    batches = max(2, TRIAL_IMAGES // evaluator.batch_size)
+    next(evaluator.run(state.variables, source))  # The first run loads the program.
+    began = time.perf_counter()
+    result = setup.task.evaluate(itertools.islice(evaluator.run(state.variables, source), batches))
+    return (time.perf_counter() - began) / len(result.labels)

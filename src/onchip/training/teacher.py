@@ -1,0 +1,97 @@
+"""Runs a teacher once over the images, and compares it with its student at the end."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from onchip.core.errors import InputError
+from onchip.data.batches import to_device
+from onchip.data.store import Store
+from onchip.hardware.target import Target
+from onchip.inference.evaluate import Evaluator
+from onchip.models.loading import network_builder
+from onchip.models.registry import ARCHITECTURES
+from onchip.ops.context import Compute
+from onchip.runs.model import Model
+from onchip.tasks import EvalResult, Outputs, task_of
+from onchip.training import features
+from onchip.training.context import TrainContext
+from onchip.training.setup import TrainSetup
+
+TIMED_FRAMES = 15
+
+
+@dataclasses.dataclass(frozen=True)
+class TeacherOutputs:
+    answers: np.ndarray
+    """For each training image, as `Task.activate` gives them."""
+    result: EvalResult
+    """On the images that the student's result is over."""
+
+
+def ask_teacher(
+    setup: TrainSetup, context: TrainContext, on_start: Callable[[], None]
+) -> TeacherOutputs:
+    """Compute the teacher's answers. `on_start` is called just before the devices start."""
+    assert setup.distillation
+    teacher, stores = setup.distillation.teacher, setup.distillation.teacher_stores
+    network = network_builder(teacher.card, None)(Compute.on(setup.target))
+    # The teacher's own run may have left its features in the cache.
+    built_in = teacher.card.architecture in ARCHITECTURES and network.head == "logits"
+    layer = network.classifier if built_in else None
+    found = features.extract(
+        teacher,
+        stores,
+        setup.target,
+        cache=setup.config.cache,
+        context=context,
+        network=network,
+        output="features" if layer else "logits",
+        on_start=on_start,
+    ).features
+    logits = {split: part.values for split, part in found.items()}
+    if layer:
+        kernel, bias = (teacher.params[f"{layer}.{name}"] for name in ("kernel", "bias"))
+        logits = {split: values @ kernel + bias for split, values in logits.items()}
+    if not all(np.isfinite(values).all() for values in logits.values()):
+        raise InputError("The teacher's outputs are not finite.", "Try --precision float32.")
+    task, split = task_of(teacher.card), setup.result_split
+    scored = found[split]
+    outputs = Outputs(np.arange(len(scored)), scored.labels, logits[split], scored.valid)
+    return TeacherOutputs(task.activate(logits["train"]), task.evaluate([outputs]))
+
+
+def compare_with_teacher(
+    setup: TrainSetup, outputs: TeacherOutputs, student: Model
+) -> dict[str, Any]:
+    """`teacher` in the record of a finished run."""
+    assert setup.distillation
+    teacher, result, split = setup.distillation.teacher, outputs.result, setup.result_split
+    interval = task_of(teacher.card).interval(result)
+    return {
+        **setup.distillation.record,
+        "result": {**result.metrics, "interval": interval, "count": result.count},
+        **_size_and_speed(teacher, None, setup.distillation.teacher_stores[split], setup.target),
+        "student": _size_and_speed(student, setup.config.model, setup.stores[split], setup.target),
+    }
+
+
+def _size_and_speed(model: Model, module: Any, store: Store, target: Target) -> Mapping[str, float]:
+    """A model's size, and its time for one image that is decoded already, on one local device."""
+    device = next(d for d in target.devices if d.process_index == jax.process_index())
+    alone, frame = dataclasses.replace(target, devices=(device,)), store.take(np.arange(1))
+    network = network_builder(model.card, module)(Compute.on(alone))
+    evaluator = Evaluator(network, model.card.preprocess, alone, frame)
+    evaluator.keep(frame)
+    variables, seconds = to_device((model.params, model.state), alone.replicated), []
+    for _ in range(TIMED_FRAMES):
+        began = time.perf_counter()
+        list(evaluator.run(variables, frame))
+        seconds.append(time.perf_counter() - began)
+    size = sum(weight.nbytes for weight in (model.params | model.state).values())
+    return {"bytes": size, "ms_per_frame": 1000 * statistics.median(seconds)}
