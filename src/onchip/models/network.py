@@ -1,6 +1,7 @@
-"""All that the training loop knows of a model, and the way from a Flax module to it."""
+"""The interface between models and the training loop, and its adapter for Flax modules."""
 
 import dataclasses
+import functools
 import math
 import zlib
 from collections.abc import Callable
@@ -40,6 +41,10 @@ class Network:
     head: Head
     classifier: str | None = None
     """The dense layer that turns `features` into outputs, if the network ends in one."""
+    pack: Callable[[Weights], Weights] = dict
+    """params -> params in the layout that `apply` reads fastest. Only for inference: the result
+    cannot be trained or saved.
+    """
 
     def check_fit(self, params: Weights, state: Weights) -> None:
         wanted, found = self.shapes[0] | self.shapes[1], params | state
@@ -56,17 +61,17 @@ class Network:
 def from_module(module: Any, head: Head, compute: Compute) -> Network:
     """Wrap a module built from `layers`, which is called as `module(images, ctx)`.
 
-    Its attribute `classifier_name`, if it has one, becomes `Network.classifier`.
+    Its `classifier_name` and `pack`, if it has them, become the network's `classifier` and `pack`.
     """
     graph, *groups = nnx.split(module, nnx.Param, ...)
     params, state = ({_name(p): v.get_value() for p, v in nnx.to_flat_state(g)} for g in groups)
     templates = [item for group in groups for item in nnx.to_flat_state(group)]
 
     def init(seed: int) -> tuple[Weights, Weights]:
-        def draw(name: str, blank: Any) -> np.ndarray:
+        def draw(name: str, spec: Any) -> np.ndarray:
             # A stream for each name: changing one layer leaves the others' weights as they were.
             rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-            return np.asarray(blank.draw(rng, blank.shape), np.float32)
+            return np.asarray(spec.draw(rng, spec.shape), np.float32)
 
         return {n: draw(n, b) for n, b in params.items()}, {n: draw(n, b) for n, b in state.items()}
 
@@ -74,15 +79,15 @@ def from_module(module: Any, head: Head, compute: Compute) -> Network:
         params: Weights, state: Weights, images: jax.Array, key: jax.Array | None, train: bool
     ) -> tuple[jax.Array, Extras, Weights]:
         values = params | state
-        variables = {path: type(blank)(values[_name(path)]) for path, blank in templates}
+        variables = {path: type(spec)(values[_name(path)]) for path, spec in templates}
         live = nnx.merge(graph, nnx.from_flat_state(variables))
         ctx = ForwardContext(compute, train, key)
         outputs = live(images.astype(compute.dtype), ctx)
         changed = nnx.to_flat_state(nnx.state(live, nnx.Not(nnx.Param)))
         return outputs.astype(jnp.float32), ctx.extras, {_name(p): v[...] for p, v in changed}
 
-    def shapes(blanks: Weights) -> Weights:
-        return {name: jax.ShapeDtypeStruct(b.shape, jnp.float32) for name, b in blanks.items()}
+    def shapes(specs: Weights) -> Weights:
+        return {name: jax.ShapeDtypeStruct(b.shape, jnp.float32) for name, b in specs.items()}
 
     return Network(
         apply=apply,
@@ -90,6 +95,7 @@ def from_module(module: Any, head: Head, compute: Compute) -> Network:
         shapes=(shapes(params), shapes(state)),
         head=head,
         classifier=getattr(module, "classifier_name", None),
+        pack=functools.partial(module.pack, compute=compute) if hasattr(module, "pack") else dict,
     )
 
 
