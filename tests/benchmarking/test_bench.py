@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import onchip
 from onchip.api import bench as api
-from onchip.benchmarking import measure, trials
-from onchip.benchmarking.trials import SUITE, Trial
+from onchip.benchmarking import measure, trials, worker
+from onchip.benchmarking.trials import SUITE, TimeToAccuracy, Trial, TrialRequest
 from onchip.cli import app
 from onchip.hardware.facts import Facts, Gpu
 from onchip.hardware.select import select
@@ -34,6 +34,7 @@ def tiny(tmp_path):
     return str(written(tmp_path / "tiny.toml", TINY_CNN))
 
 
+@pytest.mark.slow
 def test_steps_are_timed_in_a_child_and_the_parent_never_imports_jax(tiny):
     program = (
         "import onchip, sys;"
@@ -56,6 +57,7 @@ def test_steps_are_timed_in_a_child_and_the_parent_never_imports_jax(tiny):
     assert onchip.compare(result)["groups"][0]["rows"][0]["device_count"] == 2
 
 
+@pytest.mark.slow
 def test_time_to_accuracy_agrees_with_a_run_of_the_same_seed(tiny):
     data = (stripes(96), stripes(30, seed=1))
     common = {"recipe": tiny, "device": "cpu", "price": 36}
@@ -75,6 +77,7 @@ def test_time_to_accuracy_agrees_with_a_run_of_the_same_seed(tiny):
     assert (group["target_accuracy"], group["differences"]) == (0.9, [])
 
 
+@pytest.mark.slow
 def test_a_short_budget_names_all_that_was_not_measured():
     done = CliRunner().invoke(app, ["bench", "--device", "cpu", "--budget", "1.5", "--json"])
     rows = json.loads(done.stdout)["results"]
@@ -83,6 +86,7 @@ def test_a_short_budget_names_all_that_was_not_measured():
     assert all("budget ran out" in row["reason"] and "images_per_s" not in row for row in rows)
 
 
+@pytest.mark.slow
 def test_an_error_of_the_child_keeps_its_kind_and_leaves_no_file():
     with pytest.raises(onchip.InputError, match="CPU has no fast bfloat16"):
         onchip.bench(device="cpu", precision="bfloat16")
@@ -165,6 +169,7 @@ def test_heavy_work_comes_last_and_the_baseline_keeps_float32():
     assert all(trial.batch_size == SUITE[trial.recipe].batch_size for trial in planned)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "parameters", "stored"),
     [("mnist-mlp", 407_050, (28, 28, 1)), ("imagenet-resnet50", 25_557_032, (320, 320, 3))],
@@ -177,6 +182,7 @@ def test_the_suite_times_the_real_models(recipe, parameters, stored):
     assert setup.stores["train"].shape == stored
 
 
+@pytest.mark.slow
 def test_recipes_outside_the_suite():
     setup, _ = measure.synthetic_setup(Trial(recipe="cifar10-fast", platform="cpu"), select("cpu"))
     assert setup.card.preprocess.shape == (32, 32, 3)
@@ -184,15 +190,27 @@ def test_recipes_outside_the_suite():
         measure.synthetic_setup(Trial(recipe="keras", platform="cpu"), select("cpu"))
 
 
+@pytest.mark.slow
 def test_long_dispatches_as_on_an_accelerator(tiny, monkeypatch):
-    monkeypatch.setattr(PhaseSetup, "dispatch_lengths", lambda phase_setup: [32, 1])
+    monkeypatch.setattr(PhaseSetup, "dispatch_lengths", lambda phase_setup: [8, 1])
+    monkeypatch.setattr(measure, "DATA_BYTES", 1 << 14)
     trial = Trial(recipe=tiny, platform="cpu", image_size=8)
     setup, weights = measure.synthetic_setup(trial, select("cpu"))
     clock, limits = Clock(time.perf_counter()), {"seconds": 0.2, "deadline": time.time() + 200}
     timed = measure.time_steps(setup, weights, clock, print, **limits)
-    assert timed["steps"] % 32 == 0
+    assert timed["steps"] % 8 == 0
     mean_ms = 1000 * clock.stepping() / timed["steps"]
     assert min(timed["samples_ms"]) / 20 < mean_ms < max(timed["samples_ms"]) * 20
+
+
+@pytest.mark.slow
+def test_data_without_an_accuracy_is_refused(tiny):
+    images = stripes(60)[0]
+    target = TimeToAccuracy(data=(images, images.mean((1, 2))), accuracy=0.9, epochs=None)
+    trial = Trial(recipe=tiny, platform="cpu", to_accuracy=target)
+    request = TrialRequest(trial=trial, seed=0, seconds=1, started=time.time(), deadline=0)
+    with pytest.raises(onchip.InputError, match="no accuracy to reach"):
+        worker.run_trial(request, print)
 
 
 def test_slow_steps_stop_early_only_near_the_deadline():

@@ -218,6 +218,7 @@ def places(value):
             yield from places(value[key])
 
 
+@pytest.mark.slow
 def test_damage_gives_a_comparison_or_a_clear_error():
     rng, outcomes = random.Random(0), set()
     odd = [None, 0, -1, 1e-320, 1e300, 10**30, 0.5, "", "x", True, False, [], [0], {}, {"a": 1}]

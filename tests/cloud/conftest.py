@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import os
 import py_compile
@@ -6,14 +8,17 @@ import shutil
 import site
 import subprocess
 import sys
+import threading
 import time
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cloud.standin import gcloud as standin
 from helpers import written
 
-from onchip.cloud import lifecycle, workers
+from onchip.cloud import gcloud, lifecycle, workers
 from onchip.runs import formats
 
 STANDIN = Path(__file__).with_name("standin")
@@ -27,6 +32,7 @@ class Cloud:
 
     def __init__(self, root, template):
         self.root = root
+        self._lock = threading.Lock()
         root.mkdir()
         (root / "template").symlink_to(template)
         (root / "buckets" / "lab").mkdir(parents=True)
@@ -94,7 +100,26 @@ class Cloud:
         self._do("preempt")
 
     def _do(self, *words):
-        subprocess.run([self.root / "laptop" / "gcloud", "standin", *words], check=True)
+        with self._lock:
+            standin.main(str(self.root), "standin", *words)
+
+    def run(self, command, *, stdout, stderr, cwd, **options):
+        """`subprocess.run` for the stand-in, which is not started as a process to save time."""
+        with (
+            self._lock,
+            contextlib.chdir(cwd or "."),
+            contextlib.redirect_stdout(io.StringIO()) as out,
+            contextlib.redirect_stderr(io.StringIO()) as errors,
+        ):
+            try:
+                process, status = standin.main(str(self.root), *command[1:]), 0
+            except SystemExit as failure:
+                process, status = print(failure, file=errors), 1
+        for file, text in ((stdout, out), (stderr, errors)):
+            os.write(file.fileno(), text.getvalue().encode())
+        if process:
+            return subprocess.run(**process, stdout=stdout, stderr=stderr, **options)
+        return subprocess.CompletedProcess(command, status)
 
     def states(self):
         return {path.rpartition("/")[2]: node["state"] for path, node in self["nodes"].items()}
@@ -145,6 +170,9 @@ def cloud(tmp_path, template, monkeypatch):
     monkeypatch.setenv("PATH", str(cloud.root / "laptop"))
     monkeypatch.setattr(lifecycle, "POLL_S", 0)
     monkeypatch.setattr(workers, "build_wheel", lambda: ("onchip-0-py3-none-any.whl", b""))
+    monkeypatch.setattr(
+        gcloud, "subprocess", types.SimpleNamespace(**vars(subprocess) | {"run": cloud.run})
+    )
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     yield cloud

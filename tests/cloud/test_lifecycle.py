@@ -7,8 +7,6 @@ import onchip
 from onchip.cli import app
 from onchip.cloud.gcloud import Node
 
-pytestmark = pytest.mark.slow
-
 
 def command(words):
     return CliRunner().invoke(app, ["tpu", *words.split()])

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import subprocess
 import time
 import types
 from pathlib import Path
@@ -38,6 +39,7 @@ def downloaded_steps():
 
 def test_a_real_run_is_preempted_resumes_and_is_downloaded(cloud, capsys, monkeypatch):
     monkeypatch.setattr(workers, "build_wheel", build_wheel)
+    monkeypatch.setattr(gcloud, "subprocess", subprocess)
     cloud.set(plans=[{"then": "train and hang"}, {"then": "train"}], script=[[1, "preempt"]])
     options = {"recipe": "mnist-mlp", "max_steps": 60, "device": "cpu", "checkpoint_every": 0}
     result = run(spot=True, **options)

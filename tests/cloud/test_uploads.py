@@ -23,6 +23,7 @@ from onchip.cloud.job import RemoteJob
 from onchip.cloud.vm import archive
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("editable", [True, False])
 def test_the_wheel_holds_this_onchip_with_its_requirements(tmp_path, monkeypatch, editable):
     if not editable:
@@ -118,7 +119,7 @@ def test_the_files_of_a_keras_model_are_sent(photos):
     files = [written(Path(name), "x") for name in ("config.json", "names.txt", "weights.h5")]
     options = dict(zip(("model_config", "model_classes", "model"), files, strict=True))
     assert sent(data="mnist", **options) == files
-    assert "keras" in RemoteJob.from_options({"data": "mnist", **options}).inputs().extras
+    assert RemoteJob.from_options({"data": "mnist", **options}).extras == ("tpu", "keras")
     assert sent(data="mnist", model_config="fashion-cnn", model_classes="cat,dog") == []
 
 
@@ -127,4 +128,4 @@ def test_too_much_data_is_pointed_to_a_bucket(photos, monkeypatch):
     with pytest.raises(onchip.InputError, match="gs://"):
         sent(data="set")
     remote = RemoteJob.from_options({"data": "gs://bucket/set"})
-    assert (remote.inputs().extras, remote.paths) == (("tpu", "gs"), {})
+    assert (remote.extras, remote.paths) == (("tpu", "dicom", "gs", "tables"), {})

@@ -1,6 +1,7 @@
 """Against a real MinIO server on loopback. Nothing here reaches any other address."""
 
 import contextlib
+import functools
 import http.client
 import os
 import shutil
@@ -24,7 +25,10 @@ from onchip.storage.bucket import Bucket, BucketError
 from onchip.storage.remote import local_copy
 
 s3fs = pytest.importorskip("s3fs")
-pytestmark = pytest.mark.skipif(not shutil.which("minio"), reason="needs `minio` on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("minio"), reason="needs `minio` on PATH"),
+]
 
 
 def is_ready(port):
@@ -63,6 +67,9 @@ def server(tmp_path_factory):
         }.items():
             patch.setenv(name, value)
         patch.setattr("fsspec.config.conf", {})
+        # Each client would otherwise parse megabytes of the same service descriptions.
+        loader = pytest.importorskip("botocore.loaders").JSONFileLoader
+        patch.setattr(loader, "load_file", staticmethod(functools.cache(loader().load_file)))
         try:
             deadline = time.monotonic() + 60
             while not is_ready(port):

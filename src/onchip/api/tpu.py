@@ -154,17 +154,21 @@ def _training_options(given: dict[str, Any]) -> dict[str, Any]:
         options["val"] = float(options.get("val", ""))
     check_device(options.setdefault("device", "tpu"))
     for name in MODEL_OPTIONS:
-        _check_model(options.get(name))
+        _check_model(name, options.get(name))
     return options
 
 
-def _check_model(model: Any) -> None:
+def _check_model(option: str, model: Any) -> None:
     if model is None or is_address(model) or Path(model).expanduser().exists():
         return
     from onchip.models.pretrained import is_pretrained
     from onchip.models.registry import ARCHITECTURES
 
-    if model not in ARCHITECTURES and not is_pretrained(os.fspath(model)):
+    if is_pretrained(os.fspath(model)):
+        return
+    if option == "teacher":
+        raise InputError(f"The teacher {model} does not exist.", "Give a finished run's folder.")
+    if model not in ARCHITECTURES:
         raise InputError(f"There is no model {model!r}.", suggest(str(model), ARCHITECTURES))
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from onchip.cloud.vm import archive
 from onchip.core.errors import InputError
 from onchip.core.notes import warn
+from onchip.data.dataset import Dataset
 from onchip.data.examples import Files
 from onchip.data.sources import builtin, open_data, open_unlabelled, tree
 from onchip.recipes import load
@@ -27,13 +28,6 @@ DATA_OPTIONS = ("data", "val", "unlabelled")
 MODEL_OPTIONS = ("model", "teacher")
 RECIPE_OPTIONS = ("recipe", "model_config")
 PATH_OPTIONS = (*DATA_OPTIONS, *MODEL_OPTIONS, *RECIPE_OPTIONS, "classes", "model_classes", "fixes")
-BUCKET_EXTRAS = {"gs://": "gs", "s3://": "s3"}
-FILE_EXTRAS = {
-    "keras": (".keras", ".h5", ".hdf5"),
-    "tables": (".parquet", ".xlsx", ".xlsm", ".xls", ".ods", ".h5", ".hdf5", ".mat"),
-    "dicom": (".dcm", ".dicom"),
-}
-"""The optional dependencies that the VM needs to read files with these endings."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +37,6 @@ class Inputs:
     bytes: int
     version: str
     """Changes when a file does."""
-    extras: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,32 +86,35 @@ class RemoteJob:
                 "Copy them to a bucket with `gcloud storage cp -r`, and give its gs:// address.",
             )
         version = hashlib.sha256(ascii(sorted(stamps.items())).encode()).hexdigest()
-        return Inputs(files, total, version, self._extras(list(files)))
+        return Inputs(files, total, version)
 
-    def _extras(self, files: list[str]) -> tuple[str, ...]:
-        values = [str(value) for value in self.options.values()]
-        suffixes = {posixpath.splitext(name)[1].lower() for name in (*values, *files)}
-        extras = {extra for extra, endings in FILE_EXTRAS.items() if suffixes & set(endings)}
-        extras |= {x for start, x in BUCKET_EXTRAS.items() for v in values if v.startswith(start)}
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """The optional dependencies that the VM may need. Formats are only known once read."""
+        addresses = {name: value for name, value in self.options.items() if is_address(value)}
+        own = self.paths.keys() | addresses.keys()
+        extras = {value.partition("://")[0].lower() for value in addresses.values()} & {"gs", "s3"}
+        extras |= {"dicom", "tables"} if own & {*DATA_OPTIONS, "fixes"} else set()
+        extras |= {"keras"} if own & {*MODEL_OPTIONS, "pretrained"} else set()
         return ("tpu", *sorted(extras))
 
     def _files(self, option: str, top: Path) -> Iterator[Path]:
         if option in DATA_OPTIONS:
             yield from self._data_files(option, top)
-        elif top.is_dir():
+        elif option in (*MODEL_OPTIONS, "pretrained") and top.is_dir():
+            if RunFolder(top).holds_run():
+                RunFolder(top).model()  # Refuses a run that is unfinished or damaged.
             yield from (path for name, path in archive.run_files(top) if not archive.step_of(name))
         elif option in (*MODEL_OPTIONS, "pretrained") and RunFolder(top.parent).holds_run():
             yield top
             yield from self._files(option, top.parent)
+        elif top.is_dir():
+            raise InputError(f"{top} is a folder.", f"Give --{option.replace('_', '-')} a file.")
         else:
             yield top
 
     def _data_files(self, option: str, top: Path) -> Iterator[Path]:
-        if option == "unlabelled":
-            dataset = open_unlabelled(top)
-        else:
-            task, label = self.options.get("task"), self.options.get("label")
-            dataset = open_data(top, task=task, label=label, label_required=option == "data")
+        dataset = open_unlabelled(top) if option == "unlabelled" else self._open(top)
         if top.is_dir():
             for folder, _, name in tree.entries(tree.walk(top)):
                 yield top.joinpath(*folder.parts, name)
@@ -130,6 +126,17 @@ class RemoteJob:
             folders = {path.parent for path in listed}
             containers = {parent for folder in folders for parent in (folder, *folder.parents)}
             yield from filter(os.path.isfile, sorted(listed | containers))
+
+    def _open(self, data: Path) -> Dataset:
+        """Index labelled data as `train` will, which takes the task and label of a teacher."""
+        task, label = self.options.get("task"), self.options.get("label")
+        if teacher := self.paths.get("teacher"):
+            run = RunFolder(teacher if teacher.is_dir() else teacher.parent)
+            if run.holds_run():
+                record = run.record()
+                task = task or record.get("task", "single")
+                label = label or record["arguments"].get("label")
+        return open_data(data, classes=self.options.get("classes"), task=task, label=label)
 
 
 def _local_path(option: str, value: Any) -> Path | None:

@@ -125,7 +125,7 @@ class Workers:
         """Install onchip, and upload the inputs and what the run's `folder` holds so far."""
         inputs, path, checksum = uploads.inputs
         say(f"Installing Python and onchip on {self.node.address.name}.")
-        states = self.call_all("install", *inputs.extras, timeout=gcloud.OPERATION_TIMEOUT_S)
+        states = self.call_all("install", *uploads.job.extras, timeout=gcloud.OPERATION_TIMEOUT_S)
         outdated = [n for n in self.numbers if states[n]["inputs"] != inputs.version]
         if inputs.files and outdated:
             say(f"Uploading {len(inputs.files):,} files, {inputs.bytes / 1e6:,.1f} MB.")

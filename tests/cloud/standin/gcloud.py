@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 
-ROOT = sys.argv[1]
+ROOT, ARGUMENTS = "", []
 COMMON = {"zone", "project", "quiet", "format"}
 FLAGS = {
     "list": set(),
@@ -143,7 +143,7 @@ def operate(cloud, verb, node):
 
 
 def connect(cloud, verb, node, names, flags):
-    """Returns the work to do after the cloud's lock is released."""
+    """Copies a file, or returns the process to start after the cloud's lock is released."""
     worker, words = int(flags.get("worker", 0)), flags.get("command", "").split()
     # A script says after the download of which step each event happens.
     if "poll" in words and cloud["script"] and int(words[-1]) >= cloud["script"][0][0]:
@@ -165,19 +165,19 @@ def connect(cloud, verb, node, names, flags):
     if happens(cloud, "unreachable"):
         raise CommandError("[/usr/bin/ssh] exited with return code [255].")
     if happens(cloud, "hang"):
-        return lambda: os.execv("/bin/sleep", ["sleep", "60"])
+        return {"args": ["/bin/sleep", "60"], "cwd": ROOT, "env": {}}
     check_host_key(cloud, verb, f"{node['id']}+{worker}/".ljust(43, "k"))
     if verb == "ssh":
         twice = "poll" not in words and "clean" not in words and happens(cloud, "repeat")
-        return lambda: shell(home(node, worker), flags["command"], twice)
+        return shell(home(node, worker), flags["command"], twice)
     damage = happens(cloud, "bad download" if ":" in names[0] else f"bad {names[0]}")
     paths = [f"{home(node, worker)}/{n.split(':', 1)[1]}" if ":" in n else n for n in names]
-    return lambda: copy(*paths, damage)
+    return copy(*paths, damage)
 
 
 def check_host_key(cloud, verb, key):
     """On Windows gcloud runs PuTTY, which asks about an unknown host unless told not to."""
-    given = [word.partition("=")[2] for word in sys.argv if word.startswith(f"--{verb}-flag=")]
+    given = [word.partition("=")[2] for word in ARGUMENTS if word.startswith(f"--{verb}-flag=")]
     if not cloud.get("putty"):
         assert not given, "OpenSSH does not take PuTTY's flags"
     elif "-batch" not in given:
@@ -206,10 +206,9 @@ def shell(folder, command, twice):
     """gcloud runs a command again if the connection broke, however far it had come."""
     with open(f"{ROOT}/environment.json") as file:
         environment = json.load(file) | {"HOME": folder, "TMPDIR": folder}
-    os.chdir(folder)
     print("Welcome to a stand-in TPU VM.", flush=True)
     script = f"{command} >/dev/null; {command}" if twice else command
-    os.execve("/bin/sh", ["sh", "-c", script], environment)
+    return {"args": ["/bin/sh", "-c", script], "cwd": folder, "env": environment}
 
 
 def copy(source, target, damage):
@@ -264,23 +263,26 @@ def dispatch(cloud, words, flags):
     return operate(cloud, verb, cloud["nodes"][path])
 
 
-def main():
-    words = [word for word in sys.argv[2:] if not word.startswith("--")]
-    flags = dict(word[2:].partition("=")[::2] for word in sys.argv[2:] if word.startswith("--"))
+def main(root, *arguments):
+    """Handle one command. Returns the arguments of the process that it runs on a worker, if any."""
+    global ROOT, ARGUMENTS
+    ROOT, ARGUMENTS = root, arguments
+    words = [word for word in ARGUMENTS if not word.startswith("--")]
+    flags = dict(word[2:].partition("=")[::2] for word in ARGUMENTS if word.startswith("--"))
     with open(f"{ROOT}/cloud.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with open(f"{ROOT}/cloud.json") as file:
             cloud = json.load(file)
         try:
-            work = dispatch(cloud, words, flags)
+            return dispatch(cloud, words, flags)
         except CommandError as error:
             sys.exit(f"ERROR: (gcloud.{'.'.join(words[:4])}) {error}")
         finally:
             with open(f"{ROOT}/cloud.new", "w") as file:
                 json.dump(cloud, file)
             os.replace(f"{ROOT}/cloud.new", f"{ROOT}/cloud.json")
-    if work:
-        work()
 
 
-main()
+if __name__ == "__main__" and (process := main(*sys.argv[1:])):
+    os.chdir(process["cwd"])
+    os.execve(process["args"][0], process["args"], process["env"])
