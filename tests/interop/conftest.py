@@ -9,6 +9,7 @@ from onchip.data.augment import to_input
 from onchip.models.loading import network_builder
 from onchip.models.network import to_logits
 from onchip.ops.context import Compute
+from onchip.tasks import task_of
 
 
 @pytest.fixture(scope="session")
@@ -19,8 +20,16 @@ def keras():
 
 
 @pytest.fixture(scope="session")
+def litert():
+    """LiteRT's interpreter class."""
+    if not all(map(importlib.util.find_spec, ("litert_converter", "litert_quantizer"))):
+        pytest.skip("needs the extra `tflite`")
+    return importlib.import_module("ai_edge_litert.interpreter").Interpreter
+
+
+@pytest.fixture(scope="session")
 def probabilities():
-    """What onchip makes of pixels with a model."""
+    """Computes a model's outputs for pixels, as `predict` does."""
 
     def compute(model, pixels):
         network = network_builder(model.card, None)(Compute())
@@ -29,7 +38,7 @@ def probabilities():
             outputs = network.apply(
                 params, state, to_input(pixels, model.card.preprocess), None, False
             )
-            return jax.nn.softmax(to_logits(outputs[0], model.card.head) / model.card.temperature)
+            return task_of(model.card).activate(to_logits(outputs[0], model.card.head))
 
         return np.asarray(jax.jit(forward)(model.params, model.state, pixels))
 

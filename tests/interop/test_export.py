@@ -1,7 +1,10 @@
 """Exports give the model's answers in their own runtime, or are not written."""
 
 import dataclasses
+import importlib
 import json
+import typing
+import zipfile
 
 import jax
 import jax.numpy as jnp
@@ -9,104 +12,175 @@ import numpy as np
 import pytest
 from flax import nnx
 from PIL import Image
+from small_models import CARDS, CLASSES, PHOTOS, stored
 from typer.testing import CliRunner
 
 import onchip
 from onchip.cli import app
-from onchip.core.images import ImageClass, Preprocess
+from onchip.core.images import Preprocess
+from onchip.data.decode import fit
 from onchip.exporting.verify import probes
+from onchip.inference import unknown
 from onchip.models.loading import load_model
-from onchip.models.registry import build
 from onchip.ops.context import Compute
-from onchip.runs.model import Model, ModelCard, encode_model
+from onchip.runs.model import Model, ModelCard, Reference, encode_model
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
-CLASSES = tuple(map(ImageClass.of, ("cat", "Füchse", 'a "dog"')))
-PHOTOS = Preprocess(
-    height=10, width=12, channels=3, fit="crop", crop_fraction=0.8, mean=(90, 100, 110), std=(60,)
-)
-CLASSIC = [
-    {"type": "batch_norm"},
-    {"type": "conv", "filters": 4, "size": 2, "padding": "same", "activation": "elu", "pool": 2},
-    {"type": "dropout", "rate": 0.5},
-    {"type": "dense", "units": 8, "activation": "gelu"},
-]
-MODERN = [
-    {"type": "whiten"},
-    {"type": "block", "filters": 4, "stride": 2, "pool": 2, "activation": "tanh"},
-    {"type": "global_pool"},
-]
-CARDS = {
-    "classic": {"options": {"layers": CLASSIC}, "temperature": 2.0},
-    "modern": {"options": {"layers": MODERN, "views": ["mirror", "shift"]}},
-    "sigmoid": {"options": {"layers": []}, "head": "sigmoid", "classes": CLASSES[:2]},
-    "resnet18": {"architecture": "resnet18"},
-    "vit": {
-        "architecture": "vit",
-        "options": dict(width=8, depth=2, heads=2, mlp_width=8, patch=2, grid=3, pool="token+mean"),  # noqa: C408
-    },
+pytestmark = pytest.mark.slow
+
+
+FUSED_IN_ONNX = {
+    "mobilenetv3": {"HardSwish", "HardSigmoid", "Softmax"},
+    "convnext": {"LayerNormalization"},
+    "vit": {"LayerNormalization"},
 }
-
-
-def stored(folder, name):
-    """A model file in which no weight is neutral."""
-    usual = {"architecture": "stack", "classes": CLASSES, "preprocess": PHOTOS}
-    card, rng = ModelCard(**usual | CARDS[name]), np.random.default_rng(0)
-
-    def drawn(name, like):
-        if name.endswith(("variance", "scale", "seen")):
-            return np.asarray(rng.uniform(0.5, 1, like.shape), np.float32)
-        bound = (6 / np.prod(like.shape[:-1])) ** 0.5 if like.ndim > 1 else 0.3
-        return (rng.random(like.shape, np.float32) * 2 - 1) * np.float32(bound)
-
-    weights = (
-        {n: drawn(n, like) for n, like in own.items()} for own in build(card, Compute()).shapes
-    )
-    (folder / f"{name}.safetensors").write_bytes(encode_model(Model(card, *weights)))
-    return folder / f"{name}.safetensors"
+FUSED_IN_LITERT = {"mobilenetv3": {"HARD_SWISH", "DEPTHWISE_CONV_2D"}, "vit": {"GELU"}}
 
 
 @pytest.mark.parametrize("name", CARDS)
 def test_onnx_of_each_architecture(tmp_path, name):
     result = onchip.export(stored(tmp_path, name), out=tmp_path / "m.onnx")
-    assert result["largest_difference"] < 1e-4
+    assert result["largest_difference"] < (1e-2 if name == "number" else 1e-4)
     graph = onnx.load(result["path"]).graph
     assert graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
-    if name == "resnet18":
-        assert sum(node.op_type == "Transpose" for node in graph.node) == 1
+    kinds = [node.op_type for node in graph.node]
+    assert set(kinds) >= FUSED_IN_ONNX.get(name, set())
+    if name in ("resnet18", "efficientnet"):
+        assert kinds.count("Transpose") == 1
+
+
+@pytest.mark.parametrize("name", [name for name in CARDS if name != "resnet18"])
+def test_tflite_of_each_architecture(litert, tmp_path, name):
+    result = onchip.export(stored(tmp_path, name), out=tmp_path / "m.tflite")
+    assert result["largest_difference"] < (1e-2 if name == "number" else 1e-4)
+    kinds = {op["op_name"] for op in litert(result["path"])._get_ops_details()}
+    assert kinds >= FUSED_IN_LITERT.get(name, set())
+    with zipfile.ZipFile(result["path"]) as file:
+        assert file.read("labels.txt").decode().splitlines() == result["classes"]
 
 
 @pytest.mark.parametrize(
-    ("name", "to"), [("classic", "keras"), ("modern", "h5"), ("resnet18", "h5")]
+    ("name", "to"), [("classic", "keras"), ("modern", "h5"), ("multi", "h5"), ("number", "keras")]
 )
-def test_keras_exports_come_back_as_they_left(keras, probabilities, tmp_path, capsys, name, to):
+def test_keras_exports_load_again_as_the_same_model(
+    keras, probabilities, tmp_path, capsys, name, to
+):
     path = stored(tmp_path, name)
-    assert onchip.export(path, out=tmp_path / f"m.{to}")["largest_difference"] < 1e-4
-    if name != "resnet18":
-        before, after = load_model(path).model, load_model(tmp_path / f"m.{to}").model
-        assert after.card.classes == CLASSES
-        assert after.card.preprocess == dataclasses.replace(PHOTOS, mean=(0,), std=(1,))
-        found, wanted = (probabilities(model, probes(PHOTOS.shape)) for model in (after, before))
-        np.testing.assert_allclose(found, wanted, atol=1e-5)
-        assert "Assuming" not in capsys.readouterr().err
+    onchip.export(path, out=tmp_path / f"m.{to}")
+    before, after = load_model(path).model, load_model(tmp_path / f"m.{to}").model
+    for key in ("classes", "task", "thresholds", "value_mean"):
+        assert getattr(after.card, key) == getattr(before.card, key)
+    assert after.card.preprocess == dataclasses.replace(PHOTOS, mean=(0,), std=(1,))
+    found, wanted = (probabilities(model, probes(PHOTOS.shape)) for model in (after, before))
+    np.testing.assert_allclose(found, wanted, 1e-6, 1e-5)
+    assert "Assuming" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("to", ["onnx", "keras", "h5"])
-def test_the_printed_lines_agree_with_predict(keras, tmp_path, monkeypatch, capsys, to):
+@pytest.mark.parametrize(
+    ("name", "to"),
+    [
+        ("resnet18", "h5"),
+        ("mobilenetv3", "h5"),
+        ("mobilenetv4", "h5"),
+        ("efficientnet", "h5"),
+        ("convnext", "keras"),
+    ],
+)
+def test_keras_layers_of_each_architecture(keras, tmp_path, name, to):
+    assert (
+        onchip.export(stored(tmp_path, name), out=tmp_path / f"m.{to}")["largest_difference"] < 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("sigmoid", "onnx"),
+        ("sigmoid", "keras"),
+        ("sigmoid", "h5"),
+        ("multi", "tflite"),
+        ("number", "onnx --any-size"),
+    ],
+)
+def test_the_printed_lines_agree_with_predict(
+    keras, request, tmp_path, monkeypatch, capsys, name, flags
+):
+    to = flags.split()[0]
+    if to == "tflite":
+        request.getfixturevalue("litert")
     monkeypatch.chdir(tmp_path)
-    path, scope = stored(tmp_path, "sigmoid"), {}
+    path, scope = stored(tmp_path, name), {}
     Image.fromarray(np.uint8(probes((24, 60, 3))[1])).save("image.jpg", "png")
-    text = CliRunner().invoke(app, ["export", str(path), "--to", to]).stdout
-    assert f"Wrote sigmoid.{to}" in text
+    text = CliRunner().invoke(app, ["export", str(path), "--to", *flags.split()]).stdout
+    assert f"Wrote {name}.{to}" in text
     assert "largest difference" in text
     exec("if True:" + text.partition("To use it:")[2], scope)
     (wanted,) = onchip.predict(path, "image.jpg", device="cpu")["predictions"]
-    assert capsys.readouterr().out.splitlines()[-1] == wanted["label"]
-    last = scope["probabilities"][-1]
-    assert max(last, 1 - last) == pytest.approx(wanted["confidence"], abs=0.01)
+    printed = capsys.readouterr().out.splitlines()[-1]
+    if name == "sigmoid":
+        last = scope["probabilities"][-1]
+        assert printed == wanted["label"]
+        assert max(last, 1 - last) == pytest.approx(wanted["confidence"], abs=0.01)
+    elif name == "multi":
+        assert printed == str([c.name for c in CLASSES if c.name in wanted["labels"]]) != "[]"
+    else:
+        assert float(printed.removeprefix("cat ")) == pytest.approx(wanted["value"], abs=0.2)
     with pytest.raises(onchip.InputError, match="exists already"):
         onchip.export(path, to=to)
+
+
+@pytest.mark.parametrize("to", ["onnx", "tflite"])
+def test_the_unknown_output_follows_the_reference(request, tmp_path, to):
+    pixels = probes(PHOTOS.shape)
+    features = ((pixels - PHOTOS.mean) / PHOTOS.std).reshape(6, -1).astype(np.float32)
+    rows = np.int8(np.round(features[:2] * 40))
+    reference = Reference(rows, np.zeros(features.shape[1], np.float32), 0.05)
+    if to == "tflite":
+        request.getfixturevalue("litert")
+    result = onchip.export(
+        stored(tmp_path, "multi", reference), out=tmp_path / f"m.{to}", unknown=True
+    )
+    assert result["outputs"] == ["probabilities", "unknown", "distance"]
+    writer = importlib.import_module("onchip.exporting." + {"tflite": "litert"}.get(to, to))
+    _, flags, distances = writer.load((tmp_path / f"m.{to}").read_bytes()).run(pixels)
+    assert flags.tolist() == [False] * 2 + [True] * 4
+    np.testing.assert_allclose(
+        distances, unknown.Detector(reference).distances(features), atol=1e-5
+    )
+
+
+def choices(name):
+    return typing.get_args(typing.get_type_hints(Preprocess)[name])
+
+
+@pytest.mark.parametrize("interpolation", choices("interpolation"))
+@pytest.mark.parametrize("how", choices("fit"))
+@pytest.mark.parametrize(("channels", "fraction"), [(3, 1.0), (1, 0.875)])
+def test_resizing_in_the_file_gives_the_pixels_of_decode(how, interpolation, channels, fraction):
+    from onchip.exporting.onnx.resize import add_resizing
+    from onchip.exporting.onnx.translate import translate
+
+    preprocess = Preprocess(
+        height=20,
+        width=28,
+        channels=channels,
+        fit=how,
+        crop_fraction=fraction,
+        interpolation=interpolation,
+    )
+    model = translate(lambda _, x: {"same": x}, (), preprocess.shape)
+    add_resizing(model, preprocess)
+    session, rng = onnxruntime.InferenceSession(model.SerializeToString()), np.random.default_rng(0)
+    for size in [(1, 1), (20, 28), (40, 56), (3, 301), *rng.integers(1, 150, (30, 2))]:
+        image = rng.integers(40, 216, (*size, 3), np.uint8)  # No filter overshoots 0 or 255.
+        errors = np.abs(
+            session.run(None, {"pixels": image[None]})[0][0]
+            - fit(Image.fromarray(image), preprocess)
+        )
+        # A centre that is exactly between two pixels can take either.
+        ties = interpolation == "nearest" and not all(side % 2 for side in size)
+        assert np.median(errors) == 0 if ties else errors.mean() < 0.5, size
 
 
 def test_a_wrong_export_is_not_written_and_the_old_file_stays(tmp_path, monkeypatch):
@@ -127,6 +201,9 @@ def test_a_wrong_export_is_not_written_and_the_old_file_stays(tmp_path, monkeypa
         ({"to": "onxx"}, "Did you mean 'onnx'"),
         ({"to": "h5", "out": "m.keras"}, r"end in \.h5"),
         ({"to": "keras"}, "--to onnx"),
+        ({"to": "tflite", "any_size": True}, "--any-size is not available for tflite"),
+        ({"to": "h5", "unknown": True}, "--to onnx or tflite"),
+        ({"to": "onnx", "unknown": True}, "stores no training features"),
     ],
 )
 def test_refusals(tmp_path, monkeypatch, options, message):
@@ -166,6 +243,8 @@ OPERATIONS = {
         )
         + jax.nn.gelu(x, approximate=False)
     ),
+    "nearly an activation": lambda x: jnp.clip(4 * x, 0, 6.1) + x * jnp.clip(x / 5 + 0.5, 0, 1),
+    "softmax of another axis": lambda x: jax.nn.softmax(x, 1) + jax.nn.softmax(x),
     "layout": lambda x: jnp.pad(
         x.transpose(0, 2, 1, 3)[:, ::-1, 1::2], ((0, 0), (1, 2), (0, 1), (0, 0))
     ),
@@ -192,15 +271,15 @@ OPERATIONS = {
 def test_operations_of_users_modules_translate(name):
     from onchip.exporting.onnx.translate import translate
 
-    def logits(weights, x):
-        return OPERATIONS[name](x).reshape(len(x), -1) / 10
+    def function(weights, x):
+        return {"y": OPERATIONS[name](x).reshape(len(x), -1)}
 
-    session = onnxruntime.InferenceSession(translate(logits, (), (4, 6, 3)).SerializeToString())
+    session = onnxruntime.InferenceSession(translate(function, (), (4, 6, 3)).SerializeToString())
     x = np.random.default_rng(0).normal(size=(3, 4, 6, 3)).astype(np.float32)
-    wanted = jax.jit(lambda x: jax.nn.softmax(logits((), x)))(x)
+    wanted = jax.jit(function)((), x)["y"]
     for count in (1, 3):
         np.testing.assert_allclose(
-            session.run(None, {"pixels": x[:count]})[0], wanted[:count], 1e-4
+            session.run(None, {"pixels": x[:count]})[0], wanted[:count], 1e-4, 1e-5
         )
 
 
@@ -212,4 +291,4 @@ def test_what_does_not_translate_is_named(operation, message):
     from onchip.exporting.onnx.translate import translate
 
     with pytest.raises(onchip.InputError, match=message):
-        translate(lambda _, x: operation(x).reshape(len(x), -1), (), (2, 2, 1))
+        translate(lambda _, x: {"y": operation(x)}, (), (2, 2, 1))

@@ -12,6 +12,8 @@ import onchip
 from onchip.models.keras.assume import KerasHints
 from onchip.models.loading import load_model
 
+pytestmark = pytest.mark.slow
+
 BLANK = {"kernel_initializer": "zeros"}  # Each random initializer would compile a program.
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3)).astype(np.float32)
 
@@ -55,9 +57,9 @@ def test_each_format_gives_the_answers_of_keras(branching, probabilities, tmp_pa
     assert wanted.std(0).min() > 1e-4
 
 
-@pytest.mark.parametrize("to", ["onnx", "keras", "h5"])
-def test_a_model_from_keras_exports(branching, tmp_path, to):
-    pytest.importorskip("onnxruntime")
+@pytest.mark.parametrize("to", ["onnx", "tflite", "keras", "h5"])
+def test_a_model_from_keras_exports(branching, request, tmp_path, to):
+    request.getfixturevalue("litert") if to == "tflite" else pytest.importorskip("onnxruntime")
     result = onchip.export(branching, out=tmp_path / f"m.{to}", model_classes="a,b,c")
     assert result["largest_difference"] < 1e-5
     assert result["classes"] == ["a", "b", "c"]
@@ -174,6 +176,32 @@ def test_a_model_that_resizes_gets_that_size(keras):
     layers = [keras.layers.Resizing(6, 5), keras.layers.GlobalAveragePooling2D()]
     model = load_model(keras.Sequential([keras.Input((None, None, 3)), *layers])).model
     assert model.card.preprocess.shape == (6, 5, 3)
+
+
+@pytest.mark.parametrize("name", ["renamed.h5", "keras_model.h5"])
+def test_a_model_from_teachable_machine(keras, scrambled, probabilities, tmp_path, capsys, name):
+    """It is known by its layers or, once rebuilt, by its name and its labels."""
+    L, last = keras.layers, "dense_Dense2" if name == "renamed.h5" else "last"
+    base = keras.Sequential([keras.Input((8, 8, 3)), L.GlobalAveragePooling2D()])
+    head = keras.Sequential([keras.Input((3,)), L.Dense(3, "softmax", False, name=last, **BLANK)])
+    original = scrambled(keras.Sequential([keras.Input((8, 8, 3)), base, head]))
+    original.save(path := tmp_path / name)
+    labels = tmp_path / "labels.txt"
+    labels.write_bytes("\ufeff0 Class 1\r\n1 5 euro\r\n2 Füchse, rot\r\n".encode())
+    model = load_model(path).model
+    assert [c.name for c in model.card.classes] == ["Class 1", "5 euro", "Füchse, rot"]
+    assert model.card.preprocess.fit == "crop"
+    assert "-1..1, as Teachable Machine" in capsys.readouterr().err
+    np.testing.assert_allclose(
+        probabilities(model, PIXELS), original(PIXELS / 127.5 - 1), atol=1e-6
+    )
+    told = load_model(path, KerasHints(pixels="0..1", classes="a,b,c")).model.card
+    assert (told.preprocess.std, told.classes[0].name) == ((255,), "a")
+    written(labels, "0 a\n1 b\n")
+    with pytest.raises(onchip.InputError, match=r"3 classes, but .*labels\.txt gives 2"):
+        load_model(path)
+    labels.unlink()
+    assert load_model(path).model.card.preprocess.std == ((255,), (127.5,))[name == "renamed.h5"]
 
 
 def test_json_alone_has_nothing_to_score(keras, tmp_path):

@@ -1,4 +1,4 @@
-"""Keras models go through the one loop, and their runs stand alone."""
+"""Keras models train like any other, and their runs do not need the original file."""
 
 import os
 import subprocess
@@ -17,6 +17,8 @@ from onchip.models.loading import load_model, network_builder
 from onchip.ops.context import Compute
 from onchip.runs.folder import RunFolder
 from onchip.training.recorder import RunRecorder
+
+pytestmark = pytest.mark.slow
 
 DATA = stripes(96), stripes(30, seed=1)
 BLANK = {"kernel_initializer": "zeros"}
@@ -72,6 +74,33 @@ def test_a_model_given_in_python_ends_up_trained_in_its_own_class_order(keras, t
     assert onchip.eval(tmp_path / "run", tmp_path / "data", device="cpu")["accuracy"] == 1
     with pytest.raises(onchip.InputError, match=r"Dense\(3\)"):
         onchip.train(DATA, model=model, out=tmp_path / "other", **OPTIONS)
+
+
+def test_a_model_trains_for_a_number_and_gives_it_in_the_users_units(keras, tmp_path):
+    images, labels = DATA[0]
+    data, options = (
+        (images, np.float32(1900.5 + 50 * labels)),
+        OPTIONS | {"task": "number", "max_steps": 100},
+    )
+    model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(1, **BLANK)])
+    record = onchip.train(data, model=model, out=tmp_path / "run", **options)
+    assert record["result"]["mae"] < 10 < record["result"]["baseline_mae"] < 50
+    pixels = images.reshape(-1, 64) / np.float32(255)
+    assert np.abs(model(pixels)[:, 0] - data[1]).mean() < 10
+    with pytest.raises(onchip.InputError, match=r"End it in Dense\(1\)"):
+        onchip.train(data, model=cnn(keras), out=tmp_path / "other", **options)
+
+
+def test_a_file_that_ends_in_a_softmax_trains_for_several_labels(keras, tmp_path, capsys):
+    images, labels = DATA[0]
+    data = images, np.int8(np.stack([labels > 0, labels < 2], -1))
+    model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(5, "softmax", **BLANK)])
+    model.save(path := tmp_path / "m.keras")
+    record = onchip.train(data, model=path, task="multi", out=tmp_path / "run", **OPTIONS)
+    assert record["result"]["map"] == 1
+    assert "softmax does not suit --task multi" in capsys.readouterr().err
+    with pytest.raises(onchip.InputError, match='activation="sigmoid"'):
+        onchip.train(data, model=model, task="multi", out=tmp_path / "other", **OPTIONS)
 
 
 def test_weights_alone_train_on_in_a_recipe_with_convolutions(keras, scrambled, tmp_path):

@@ -1,1 +1,1 @@
-"""Models in from Keras, and out to Keras and ONNX."""
+"""Writes models as ONNX, LiteRT and Keras files, and checks each in its own runtime."""

@@ -1,11 +1,10 @@
 """Writes a model as .keras or as Keras 2's .h5, and runs the file in Keras."""
 
+import io
 import json
-import shutil
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ import numpy as np
 
 from onchip.core.errors import InputError
 from onchip.core.extras import load_keras, optional
-from onchip.exporting.keras_graph import describe
+from onchip.exporting.interface import Runner
+from onchip.exporting.keras_graph import keras_graph
 from onchip.models.keras import layers
 from onchip.models.keras.files import METADATA
 from onchip.models.keras.graph import INPUT, Call, Graph, Layer
@@ -22,21 +22,21 @@ from onchip.runs.model import Model, Weights
 KERAS_2 = "2.15.0"
 """The version whose layout a .h5 has. Keras 3's own .h5 files do not load in Keras 2."""
 ONLY_KERAS_3 = ("hard_sigmoid", "hard_silu", "hard_swish")
-NAMES_A_PIECE = 400
+NAMES_PER_ATTRIBUTE = 400
 """An HDF5 attribute holds 64 kB, and a layer's name has up to about 110 bytes."""
 
 
-def write_keras(model: Model, metadata: bytes, path: Path) -> None:
-    graph, weights = describe(model)
+def to_keras(model: Model, metadata: bytes) -> bytes:
+    graph, weights = keras_graph(model)
     built, _ = layers.build(graph, model.card.preprocess.shape)
     result = _functional(graph, built, model.card.preprocess.shape)
     for name, variable in layers.variables(built).items():
         variable.assign(weights[name])
     with tempfile.TemporaryDirectory() as folder:  # Keras goes by the suffix.
         result.save(named := Path(folder, "model.keras"))
-        shutil.copyfile(named, path)
-    with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr(f"{METADATA}.json", metadata)
+        with zipfile.ZipFile(named, "a") as archive:
+            archive.writestr(f"{METADATA}.json", metadata)
+        return named.read_bytes()
 
 
 def _functional(graph: Graph, made: dict[str, Any], shape: tuple[int, ...]) -> Any:
@@ -49,24 +49,25 @@ def _functional(graph: Graph, made: dict[str, Any], shape: tuple[int, ...]) -> A
     return keras.Model(pixels, layers.run(graph, pixels, step)[graph.calls[-1].output])
 
 
-def write_h5(model: Model, metadata: bytes, path: Path) -> None:
-    (graph, weights), shape = describe(model), model.card.preprocess.shape
+def to_h5(model: Model, metadata: bytes) -> bytes:
+    (graph, weights), shape = keras_graph(model), model.card.preprocess.shape
     built, _ = layers.build(graph, shape)
     # Keras pairs layers with stored weights by their place in its own order, which is by depth.
     order = [layer.name for layer in _functional(graph, built, shape).layers if layer.name != INPUT]
     graph.layers = {name: graph.layers[name] for name in order}
     config = json.dumps(_keras_2_config(graph, shape))
-    with optional("h5py").File(path, "w") as file:
+    with optional("h5py").File(content := io.BytesIO(), "w") as file:
         group = file.create_group("model_weights")
         for place in (file, group):
             place.attrs.update(keras_version=KERAS_2, backend="tensorflow")
         file.attrs.update({"model_config": config, METADATA: metadata.decode()})
         _write_weights(group, {name: built[name] for name in order}, weights)
+    return content.getvalue()
 
 
 def _write_weights(group: Any, built: dict[str, Any], weights: Weights) -> None:
     names = np.array(list(built), "S")
-    pieces = [names[i : i + NAMES_A_PIECE] for i in range(0, len(names), NAMES_A_PIECE)]
+    pieces = [names[i : i + NAMES_PER_ATTRIBUTE] for i in range(0, len(names), NAMES_PER_ATTRIBUTE)]
     for number, piece in enumerate(pieces):
         group.attrs["layer_names" + str(number) * (len(pieces) > 1)] = piece
     for name, layer in built.items():
@@ -82,7 +83,7 @@ def _write_weights(group: Any, built: dict[str, Any], weights: Weights) -> None:
 def _keras_2_config(graph: Graph, shape: tuple[int, ...]) -> dict[str, Any]:
     start = {"batch_input_shape": [None, *shape], "dtype": "float32"}
     settings = {INPUT: Layer("InputLayer", start)}
-    settings |= {name: layers.modernised(name, layer) for name, layer in graph.layers.items()}
+    settings |= {name: layers.to_keras_3(name, layer) for name, layer in graph.layers.items()}
     nodes: dict[str, list[Any]] = {name: [] for name in settings}
     places = {INPUT: [INPUT, 0, 0]}
     for call in graph.calls:
@@ -116,6 +117,8 @@ def _in_keras_2(name: str, layer: Layer) -> dict[str, Any]:
         )
     if layer.kind in ("Conv2D", "Dense"):  # The default, in the form that `load` can replace.
         config.setdefault("kernel_initializer", {"class_name": "GlorotUniform", "config": {}})
+    if layer.kind == "DepthwiseConv2D":
+        config.setdefault("depthwise_initializer", {"class_name": "GlorotUniform", "config": {}})
     if layer.kind == "Rescaling":
         config.setdefault("offset", 0.0)  # Keras 3 needs it, although it has a default.
     if layer.kind == "LeakyReLU" and "negative_slope" in config:
@@ -123,13 +126,13 @@ def _in_keras_2(name: str, layer: Layer) -> dict[str, Any]:
     return config
 
 
-def load(path: Path, suffix: str) -> tuple[Callable[[np.ndarray], np.ndarray], str]:
-    """One of our own exports as a function of pixels, and the runtime's name."""
+def load(content: bytes, suffix: str) -> Runner:
+    """Open one of our own exports in Keras."""
     keras = load_keras()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Argument `alpha` is deprecated")
-        named = shutil.copyfile(path, Path(folder, f"model{suffix}"))
-        # Drawing first weights, only to overwrite them, would compile a program for each shape.
-        blank = {"GlorotUniform": keras.initializers.Zeros} if suffix == ".h5" else None
-        model = keras.saving.load_model(named, custom_objects=blank, compile=False)
-    return model.predict_on_batch, f"Keras {keras.__version__}"
+        (named := Path(folder, f"model{suffix}")).write_bytes(content)
+        # Initialising the weights, only to overwrite them, would compile a program for each shape.
+        zeros = {"GlorotUniform": keras.initializers.Zeros} if suffix == ".h5" else None
+        model = keras.saving.load_model(named, custom_objects=zeros, compile=False)
+    return Runner(lambda pixels: [model.predict_on_batch(pixels)], f"Keras {keras.__version__}")

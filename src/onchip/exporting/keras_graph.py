@@ -1,39 +1,46 @@
-"""Any model as a graph of Keras layers with its weights, from raw pixels to probabilities."""
+"""Any model as a graph of Keras layers with its weights, from raw pixels to the outputs."""
 
 from typing import Any
 
 import numpy as np
 
 from onchip.core.errors import InputError
-from onchip.models.architectures import inception, resnet, stack
-from onchip.models.architectures import stack as specs
+from onchip.exporting.interface import OUTPUTS
+from onchip.models.architectures import convnext, inception, mobilenet, resnet, stack
 from onchip.models.keras import KERAS
+from onchip.models.keras.convert import scale_output
 from onchip.models.keras.graph import INPUT, Graph, from_options
 from onchip.runs.model import Model, Weights
 
 NORM = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "variance"}
 
 
-def only_onnx(what: str) -> InputError:
-    return InputError(f"onchip cannot write {what} as Keras layers.", "Export it --to onnx.")
+def _no_keras_layers(what: str) -> InputError:
+    return InputError(
+        f"onchip cannot write {what} as Keras layers.", "Export it --to onnx or --to tflite."
+    )
 
 
-def drawn(model: Model) -> tuple[Graph, Weights]:
-    card, d = model.card, _Drawing(model.params | model.state)
+def _to_graph(model: Model) -> tuple[Graph, Weights]:
+    card, d = model.card, _GraphBuilder(model.params | model.state)
     if card.architecture == "stack":
         features = _stack(d, stack.Stack(card), card.preprocess.shape)
     elif card.architecture in resnet.LAYOUTS:
         features = _resnet(d, resnet.ResNet(card))
     elif card.architecture == "inception_v3":
         features = _inception(d, inception.InceptionV3(card))
+    elif card.architecture in mobilenet.CONFIGURATIONS:
+        features = _mobilenet(d, mobilenet.MobileNet(card))
+    elif card.architecture in convnext.CONFIGURATIONS:
+        features = _convnext(d, convnext.ConvNeXt(card))
     else:
-        raise only_onnx(f"the architecture {card.architecture!r}")
+        raise _no_keras_layers(f"the architecture {card.architecture!r}")
     d.dense("classifier", features)
     d.graph.classifier = d.graph.calls[-1].layer
     return d.graph, d.weights
 
 
-class _Drawing:
+class _GraphBuilder:
     """Adds Keras layers by the dotted path of onchip's. A repeated path shares its layer."""
 
     def __init__(self, source: Weights) -> None:
@@ -54,32 +61,47 @@ class _Drawing:
         arrays = {leaf: self.source[f"{path}.{leaf}"] for leaf in ("kernel", "bias")}
         return self.layer("Dense", path, x, arrays, units=len(arrays["bias"]))
 
-    def conv(self, path: str, conv: Any, x: str) -> str:
+    def conv(self, path: str, conv: Any, x: str, depthwise: bool = False) -> str:
         names = {leaf: f"{path}.{leaf}" for leaf in ("kernel", "bias")}
         arrays = {leaf: self.source[name] for leaf, name in names.items() if name in self.source}
         *size, _, filters = arrays["kernel"].shape
         padding = getattr(conv, "padding", 0)
-        same = conv.stride == 1 and padding == tuple(((n - 1) // 2, n // 2) for n in size)
-        if np.any(padding) and not same:
+        centred = tuple(((n - 1) // 2, n // 2) for n in size)
+        same = padding == "same" or (conv.stride == 1 and padding == centred)
+        if not same and np.any(padding):
             x = self.plain("ZeroPadding2D", x, padding=padding)
-        config = {"filters": filters, "kernel_size": size, "strides": [conv.stride] * 2}
+        config = {"kernel_size": size, "strides": [conv.stride] * 2}
         config |= {"padding": "same" if same else "valid", "use_bias": "bias" in arrays}
-        return self.layer("Conv2D", path, x, arrays, trainable="whiten" not in path, **config)
+        if depthwise:
+            arrays["kernel"] = arrays["kernel"].swapaxes(2, 3)
+            return self.layer("DepthwiseConv2D", path, x, arrays, **config)
+        config |= {"filters": filters, "trainable": "whiten" not in path}
+        return self.layer("Conv2D", path, x, arrays, **config)
+
+    def layer_norm(self, path: str, norm: Any, x: str) -> str:
+        arrays = {leaf: self.source[f"{path}.{NORM[leaf]}"] for leaf in ("gamma", "beta")}
+        return self.layer("LayerNormalization", path, x, arrays, epsilon=norm.epsilon)
 
     def norm(self, path: str, norm: Any, x: str) -> str:
         arrays = {leaf: self.source[f"{path}.{own}"] for leaf, own in NORM.items()}
         config = {"momentum": norm.momentum, "epsilon": norm.epsilon}
         return self.layer("BatchNormalization", path, x, arrays, **config)
 
-    def unit(self, path: str, unit: Any, x: str, activation: str = "relu") -> str:
-        x = self.norm(f"{path}.norm", unit.norm, self.conv(f"{path}.conv", unit.conv, x))
-        return self.activate(x, activation)
+    def unit(
+        self, path: str, unit: Any, x: str, activation: str = "relu", depthwise: bool = False
+    ) -> str:
+        x = self.conv(f"{path}.conv", unit.conv, x, depthwise)
+        return self.activate(self.norm(f"{path}.norm", unit.norm, x), activation)
 
     def pool(self, x: str, side: int, stride: int, kind: str = "Max") -> str:
         config = {"pool_size": [side] * 2, "strides": [stride] * 2}
         return x if side == 1 else self.plain(f"{kind}Pooling2D", x, **config)
 
     def activate(self, x: str, name: str) -> str:
+        if name in ("hard_sigmoid", "hard_swish"):  # Keras 2's own have another slope.
+            gate = self.plain("Rescaling", x, scale=1 / 6, offset=0.5)
+            gate = self.plain("ReLU", gate, max_value=1.0)
+            return gate if name == "hard_sigmoid" else self.plain("Multiply", x, gate)
         if name != "gelu":
             return x if name == "none" else self.plain("Activation", x, activation=name)
         # Keras's GELU is exact. The stack's is the tanh form: x * sigmoid(a * x + b * x**3).
@@ -90,42 +112,42 @@ class _Drawing:
         )
 
 
-def _stack(d: _Drawing, module: stack.Stack, shape: tuple[int, ...]) -> str:
+def _stack(d: _GraphBuilder, module: stack.Stack, shape: tuple[int, ...]) -> str:
     features = []
     for x in _views(d, module.views, shape):
         flat = False
         for path, spec in module.steps:
-            if isinstance(spec, specs.DenseSpec) and not flat:
+            if isinstance(spec, stack.DenseSpec) and not flat:
                 x = d.plain("Flatten", x)
             x = _step(d, path, spec, getattr(module, path), x)
-            flat |= isinstance(spec, specs.DenseSpec | specs.GlobalPoolSpec)
+            flat |= isinstance(spec, stack.DenseSpec | stack.GlobalPoolSpec)
         features.append(x if flat else d.plain("Flatten", x))
     return d.plain("Average", *features) if len(features) > 1 else features[0]
 
 
-def _step(d: _Drawing, path: str, spec: Any, layer: Any, x: str) -> str:
+def _step(d: _GraphBuilder, path: str, spec: Any, layer: Any, x: str) -> str:
     match spec:
-        case specs.DropoutSpec():
+        case stack.DropoutSpec():
             return d.layer("Dropout", path, x, {}, rate=spec.rate)
-        case specs.GlobalPoolSpec():
+        case stack.GlobalPoolSpec():
             return d.plain(f"Global{'Max' if spec.kind == 'max' else 'Average'}Pooling2D", x)
-        case specs.ConvSpec():
+        case stack.ConvSpec():
             return d.pool(d.activate(d.conv(path, layer, x), spec.activation), spec.pool, spec.pool)
-        case specs.BlockSpec():
+        case stack.BlockSpec():
             x = d.pool(d.conv(f"{path}.conv", layer.conv, x), spec.pool, spec.pool)
             x = d.norm(f"{path}.norm", layer.norm, x)
-        case specs.WhitenSpec():
+        case stack.WhitenSpec():
             x = d.conv(path, layer, x)
-        case specs.BatchNormSpec():
+        case stack.BatchNormSpec():
             x = d.norm(path, layer, x)
-        case specs.DenseSpec():
+        case stack.DenseSpec():
             x = d.dense(path, x)
         case _:
-            raise only_onnx(f"the layer {path}")
+            raise _no_keras_layers(f"the layer {path}")
     return d.activate(x, spec.activation)
 
 
-def _views(d: _Drawing, kinds: tuple[str, ...], shape: tuple[int, ...]) -> list[str]:
+def _views(d: _GraphBuilder, kinds: tuple[str, ...], shape: tuple[int, ...]) -> list[str]:
     """Keras has no layer that mirrors or shifts, so a frozen Dense moves the rows and columns."""
 
     def moved(path: str, x: str, dims: list[int], sources: np.ndarray) -> str:
@@ -144,7 +166,7 @@ def _views(d: _Drawing, kinds: tuple[str, ...], shape: tuple[int, ...]) -> list[
     return views
 
 
-def _resnet(d: _Drawing, module: resnet.ResNet) -> str:
+def _resnet(d: _GraphBuilder, module: resnet.ResNet) -> str:
     # After the ReLU nothing is below 0, so padding with zeros leaves each maximum as it is.
     x = d.pool(d.plain("ZeroPadding2D", d.unit("stem", module.stem, INPUT), padding=1), 3, 2)
     for s, stage in enumerate(module.stages):
@@ -160,7 +182,7 @@ def _resnet(d: _Drawing, module: resnet.ResNet) -> str:
     return d.plain("GlobalAveragePooling2D", x)
 
 
-def _inception(d: _Drawing, module: inception.InceptionV3) -> str:
+def _inception(d: _GraphBuilder, module: inception.InceptionV3) -> str:
     x = INPUT
     for number, unit in enumerate(module.stem):
         x = d.unit(f"stem.{number}", unit, x)
@@ -182,28 +204,70 @@ def _inception(d: _Drawing, module: inception.InceptionV3) -> str:
     return d.plain("Dropout", x, rate=module.dropout) if module.dropout else x
 
 
-def describe(model: Model) -> tuple[Graph, Weights]:
+def _mobilenet(d: _GraphBuilder, module: mobilenet.MobileNet) -> str:
+    x = d.unit("stem", module.stem, INPUT, module.stem.activation)
+    for s, stage in enumerate(module.stages):
+        for b, block in enumerate(stage):
+            y = x
+            for name in ("first", "expand", "depthwise", "excite", "project"):
+                path, part = f"stages.{s}.{b}.{name}", getattr(block, name)
+                if isinstance(part, mobilenet.SqueezeExcite):
+                    y = _squeeze_excite(d, path, part.hard, y)
+                elif part is not None:
+                    y = d.unit(path, part, y, part.activation, name in ("first", "depthwise"))
+            x = d.plain("Add", x, y) if block.residual else y
+    activation = module.options.activation
+    if module.family == "efficientnet":
+        return d.plain("GlobalAveragePooling2D", d.unit("head", module.head, x, activation))
+    x = d.plain("GlobalAveragePooling2D", x, keepdims=True)
+    if module.family == "mobilenetv4":
+        return d.plain("Flatten", d.unit("head", module.head, x, activation))
+    return d.plain("Flatten", d.activate(d.conv("head", module.head, x), activation))
+
+
+def _squeeze_excite(d: _GraphBuilder, path: str, hard: bool, x: str) -> str:
+    hidden = d.dense(f"{path}.reduce", d.plain("GlobalAveragePooling2D", x, keepdims=True))
+    gate = d.dense(f"{path}.restore", d.activate(hidden, "relu" if hard else "silu"))
+    return d.plain("Multiply", x, d.activate(gate, "hard_sigmoid" if hard else "sigmoid"))
+
+
+def _convnext(d: _GraphBuilder, module: convnext.ConvNeXt) -> str:
+    x = INPUT
+    for s, stage in enumerate(module.stages):
+        x = x if stage.first else d.layer_norm(f"stages.{s}.norm", stage.norm, x)
+        x = d.conv(f"stages.{s}.conv", stage.conv, x)
+        x = d.layer_norm(f"stages.{s}.norm", stage.norm, x) if stage.first else x
+        for b, block in enumerate(stage.blocks):
+            path = f"stages.{s}.blocks.{b}"
+            y = d.conv(f"{path}.depthwise", block.depthwise, x, depthwise=True)
+            y = d.dense(f"{path}.expand", d.layer_norm(f"{path}.norm", block.norm, y))
+            y = d.dense(f"{path}.project", d.plain("Activation", y, activation="gelu"))
+            x = d.plain("Add", x, d.plain("Rescaling", y, scale=d.source[f"{path}.gain"].tolist()))
+    return d.layer_norm("norm", module.norm, d.plain("GlobalAveragePooling2D", x))
+
+
+def keras_graph(model: Model) -> tuple[Graph, Weights]:
     card = model.card
     if card.architecture == KERAS:
         graph, weights = from_options(card.options, card.outputs), model.params | model.state
     else:
-        graph, weights = drawn(model)
+        graph, weights = _to_graph(model)
     mean, std = np.array(card.preprocess.mean), np.array(card.preprocess.std)
     if mean.any() or (std != 1).any():
         scale, offset = ((x.tolist() if x.size > 1 else x.item()) for x in (1 / std, -mean / std))
         graph.prepend("Rescaling", "onchip_pixels", scale=scale, offset=offset)
-    if card.temperature != 1:
+    factor = card.value_std / card.temperature
+    if (factor, card.value_mean) != (1, 0):
         if card.head == "softmax":
-            raise only_onnx("a calibrated model that has a softmax inside it")
-        graph.add("Rescaling", "temperature", graph.calls[-1].output, scale=1 / card.temperature)
-        if graph.classifier:  # Its weights can do the dividing, which keeps it the last layer.
-            del graph.layers[graph.calls[-1].layer]
-            graph.calls = graph.calls[:-1]
-            own = [f"{graph.classifier}.{leaf}" for leaf in ("kernel", "bias")]
-            weights |= {name: weights[name] / np.float32(card.temperature) for name in own}
-    squashing = "sigmoid" if card.head == "sigmoid" else "softmax"
+            raise _no_keras_layers("a calibrated model that has a softmax inside it")
+        if graph.classifier:  # In its weights, so that it stays the last layer.
+            weights = scale_output(weights, graph.classifier, factor, card.value_mean)
+        else:
+            last = graph.calls[-1].output
+            graph.add("Rescaling", "temperature", last, scale=factor, offset=card.value_mean)
+    activation = "sigmoid" if card.head == "sigmoid" else OUTPUTS[card.task].activation
     if graph.classifier:
-        graph.change(graph.classifier, activation=squashing)
+        graph.change(graph.classifier, activation=activation)
     elif card.head != "softmax":
-        graph.add("Activation", "probabilities", graph.calls[-1].output, activation=squashing)
+        graph.add("Activation", "probabilities", graph.calls[-1].output, activation=activation)
     return graph, weights

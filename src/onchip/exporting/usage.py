@@ -4,56 +4,76 @@ import math
 
 from onchip.runs.model import ModelCard
 
+KERAS = "keras, numpy as np  # Without TensorFlow, set KERAS_BACKEND=jax."
+FROM_ZIP = 'with zipfile.ZipFile({path}) as file:\n    about = json.loads(file.read("onchip.json"))'
 OPENING = {
     "onnx": (
         "import json, numpy as np, onnxruntime",
         "model = onnxruntime.InferenceSession({path})",
-        'classes = json.loads(model.get_modelmeta().custom_metadata_map["classes"])',
+        'about = json.loads(model.get_modelmeta().custom_metadata_map["onchip"])',
+    ),
+    "tflite": (
+        "import json, zipfile, numpy as np\nfrom ai_edge_litert.interpreter import Interpreter",
+        "model = Interpreter({path}).get_signature_runner()",
+        FROM_ZIP,
     ),
     "keras": (
-        "import json, zipfile, keras, numpy as np",
+        f"import json, zipfile, {KERAS}",
         "model = keras.models.load_model({path}, compile=False)",
-        "with zipfile.ZipFile({path}) as file:\n"
-        '    classes = [c["name"] for c in json.loads(file.read("onchip.json"))["classes"]]',
+        FROM_ZIP,
     ),
     "h5": (
-        "import json, h5py, keras, numpy as np",
+        f"import json, h5py, {KERAS}",
         "model = keras.models.load_model({path}, compile=False)",
-        "with h5py.File({path}) as file:\n"
-        '    classes = [c["name"] for c in json.loads(file.attrs["onchip"])["classes"]]',
+        'with h5py.File({path}) as file:\n    about = json.loads(file.attrs["onchip"])',
     ),
+}
+ANSWER = {
+    "single": "print(classes[probabilities.argmax()])",
+    "multi": 'print([c for c, p, t in zip(classes, probabilities, about["thresholds"]) if p >= t])',
+    "number": "print(classes[0], value[0])",
 }
 
 
-def usage(card: ModelCard, kind: str, path: str) -> str:
+def usage(card: ModelCard, kind: str, path: str, outputs: list[str], any_size: bool) -> str:
+    """The code for a file of the format `kind`, whose outputs have the names `outputs`."""
     imports, *opening = (line.format(path=ascii(path)) for line in OPENING[kind])
-    height, width, channels = card.preprocess.shape
-    mode = "L" if channels == 1 else "RGB"
-    run = 'model.run(None, {"pixels": pixels})[0]' if kind == "onnx" else "model.predict(pixels)"
-    lone = card.head == "sigmoid" and kind != "onnx"
+    mode = "L" if card.preprocess.channels == 1 and not any_size else "RGB"
+    one_column = card.head == "sigmoid" and kind in ("keras", "h5")
     lines = [
-        imports + "  # Without TensorFlow, set KERAS_BACKEND=jax." * (kind != "onnx"),
+        imports,
         "from PIL import Image, ImageOps",
         *opening,
+        'classes = [c["name"] for c in about["classes"]]',
         f'image = ImageOps.exif_transpose(Image.open("image.jpg")).convert("{mode}")',
-        *_fitting(card),
-        f"pixels = np.asarray(image, np.float32).reshape{1, height, width, channels}  # 0 to 255",
-        f"probabilities = {run}[0]",
-        f"print(classes[{'int(probabilities[0] > 0.5)' if lone else 'probabilities.argmax()'}])",
+        *(["pixels = np.asarray(image)[None]"] if any_size else _resizing(card)),
+        *_running(kind, outputs),
+        "print(classes[int(probabilities[0] > 0.5)])" if one_column else ANSWER[card.task],
     ]
     return "\n".join(lines)
 
 
-def _fitting(card: ModelCard) -> list[str]:
+def _running(kind: str, outputs: list[str]) -> list[str]:
+    if kind in ("keras", "h5"):
+        return [f"{outputs[0]} = model.predict(pixels)[0]"]
+    call = 'model.run(None, {"pixels": pixels})' if kind == "onnx" else "model(pixels=pixels)"
+    keys = range(len(outputs)) if kind == "onnx" else [f'"{name}"' for name in outputs]
+    picks = (f"{name} = outputs[{key}][0]" for name, key in zip(outputs, keys, strict=True))
+    return [f"outputs = {call}", *picks]
+
+
+def _resizing(card: ModelCard) -> list[str]:
     """What `decode.fit` does."""
     how = card.preprocess
     size, method = (how.width, how.height), f"Image.{how.interpolation.upper()}"
     across, down = (math.floor(side / how.crop_fraction) for side in size)
+    to_array = f"pixels = np.asarray(image, np.float32).reshape{1, *how.shape}  # 0 to 255"
     if how.fit == "squash" and how.crop_fraction == 1:
-        return [f"image = image.resize({size}, {method})"]
+        return [f"image = image.resize({size}, {method})", to_array]
     resize = "image.resize(" if how.fit == "squash" else "ImageOps.cover(image, "
     return [
         f"image = {resize}{across, down}, {method})",
         f"left, top = round((image.width - {size[0]}) / 2), round((image.height - {size[1]}) / 2)",
         f"image = image.crop((left, top, left + {size[0]}, top + {size[1]}))",
+        to_array,
     ]

@@ -1,23 +1,26 @@
 """Compares an export, in its own runtime, with the network that `predict` runs."""
 
-from collections.abc import Callable
-
 import jax
 import numpy as np
+from PIL import Image
 
 from onchip.core.errors import OnchipError
-from onchip.data.augment import to_input
-from onchip.models.network import Network, to_logits
-from onchip.runs.model import Model
-from onchip.tasks.single_label import log_softmax
+from onchip.core.images import Preprocess
+from onchip.data.decode import fit
+from onchip.exporting.interface import OUTPUTS, Function, Runner, in_order
+from onchip.runs.model import Model, ModelCard
 
 IMAGES = 6
 TOLERANCE = 1e-3
-"""Of a probability, and of its logarithm for each unit of the largest logit gap."""
+"""Of a probability, of its logarithm for each unit of the largest logit gap, of a distance, and
+of a number in standard deviations."""
+PIXEL_TOLERANCE = 0.5
+"""Out of 255. The runtime and Pillow round between the two axes, in either order."""
+FIX = "Try another format with --to, and report this as a fault in onchip."
 
 
 def probes(shape: tuple[int, int, int]) -> np.ndarray:
-    """Patches from coarse to fine, from dark to bright. Noise alone looks all alike to a model."""
+    """Test images: patches from coarse to fine. A model gives all pure noise the same answer."""
     rng, images = np.random.default_rng(0), []
     for cells in (2 + 3 * number for number in range(IMAGES)):
         rows, columns = (np.arange(side) * cells // side for side in shape[:2])
@@ -26,30 +29,56 @@ def probes(shape: tuple[int, int, int]) -> np.ndarray:
     return np.array(images, np.float32)
 
 
-def largest_difference(
-    model: Model, network: Network, exported: Callable[[np.ndarray], np.ndarray], runtime: str
-) -> float:
-    """In a probability. It raises if the two disagree by more than rounding explains."""
+def compare_with_model(model: Model, function: Function, export: Runner) -> float:
+    """The largest difference in the main output. It raises if rounding cannot explain that."""
     card, pixels = model.card, probes(model.card.preprocess.shape)
-
-    def forward(params: dict, state: dict, pixels: jax.Array) -> jax.Array:
-        outputs = network.apply(params, state, to_input(pixels, card.preprocess), None, False)[0]
-        return to_logits(outputs, card.head) / card.temperature
-
-    wanted = log_softmax(np.asarray(jax.jit(forward)(model.params, model.state, pixels), float))
+    outputs = in_order(jax.jit(function)((model.params, model.state), pixels))
+    wanted, *extra = (np.asarray(output, float) for output in outputs.values())
     # Two sizes of batch, to show that the size is free.
-    found = np.concatenate([exported(pixels[:1]), exported(pixels[1:])]).astype(float)
-    wanted, gap = (
-        wanted[:, -found.shape[1] :],
-        max(1, -wanted.min()),
-    )  # A sigmoid gives class 1 alone.
-    difference = float(np.abs(found - np.exp(wanted)).max())
-    # A confident model gives 0 and 1 whatever else is wrong, so small probabilities count too.
-    logs = np.maximum(np.log(np.maximum(found, 1e-37)), -60) - np.maximum(wanted, -60)
-    if not (difference <= TOLERANCE and np.abs(logs).max() <= TOLERANCE * gap):
-        raise OnchipError(
-            f"In {runtime} the export differs from the model, by {difference:.2g} in a probability "
-            f"and {np.abs(logs).max():.2g} in its logarithm, so it was not written.",
-            "Try another format with --to, and report this as a fault in onchip.",
-        )
-    return difference
+    batches = export.run(pixels[:1]), export.run(pixels[1:])
+    found, *found_extra = (np.concatenate(both, dtype=float) for both in zip(*batches, strict=True))
+    wanted = wanted[:, -found.shape[1] :]  # Keras's sigmoid gives class 1 alone.
+    errors = {"an output": _error(card, found, wanted)}
+    if OUTPUTS[card.task].name == "probabilities":
+        # A confident model gives 0 and 1 whatever else is wrong, so small probabilities count too.
+        ours, theirs = (np.log(np.maximum(p, 1e-26)) for p in (wanted, found))
+        errors["a log probability"] = np.abs(theirs - ours).max() / max(1, -ours.min())
+    if extra:
+        errors["the distance"] = np.abs(found_extra[1] - extra[1]).max()
+    for what, error in errors.items():
+        if not error <= TOLERANCE:
+            raise _differs(export, f"by {error:.2g} in {what}")
+    return float(np.abs(found - wanted).max())
+
+
+def compare_resizing(card: ModelCard, fixed_size: Runner, any_size: Runner) -> None:
+    """Raise unless a file resizes as onchip does, and then answers as it did at a fixed size.
+
+    The last output of `any_size` is the resized image.
+    """
+    for image in _probes_of_other_sizes(card.preprocess):
+        found, *_, resized = any_size.run(image[None])
+        levels = np.abs(resized[0] - fit(Image.fromarray(image), card.preprocess)).mean()
+        if not levels <= PIXEL_TOLERANCE:
+            raise _differs(any_size, f"by {levels:.2g} in the average resized pixel")
+        if not (error := _error(card, found, fixed_size.run(resized)[0])) <= 10 * TOLERANCE:
+            raise _differs(any_size, f"by {error:.2g} in an output after resizing")
+
+
+def _probes_of_other_sizes(preprocess: Preprocess) -> list[np.ndarray]:
+    """Wide, tall and small. Their sides are odd, so that no pixel has two nearest neighbours."""
+    side = min(max(preprocess.shape[:2]), 512)
+    sizes = (2 * side, 3 * side), (5 * side // 2, 3 * side // 2), (side // 2, side // 2)
+    return [np.uint8(probes((h | 1, w | 1, 3))[n + 1]) for n, (h, w) in enumerate(sizes)]
+
+
+def _error(card: ModelCard, found: np.ndarray, wanted: np.ndarray) -> float:
+    # A number far from zero has fewer digits left in float32.
+    scale = card.value_std + 1e-3 * abs(card.value_mean)
+    return float(np.abs(found - wanted).max()) / scale
+
+
+def _differs(export: Runner, how: str) -> OnchipError:
+    return OnchipError(
+        f"In {export.runtime} the export differs from the model {how}, so it was not written.", FIX
+    )

@@ -1,50 +1,58 @@
 """Writes a model as ONNX by translating the operations that JAX traces, and runs the file."""
 
 import json
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from onchip.core.errors import InputError
 from onchip.core.extras import optional
-from onchip.data.augment import to_input
-from onchip.models.network import Network, to_logits
-from onchip.runs.model import Model
+from onchip.exporting.interface import INPUT, Function, Runner
+from onchip.runs.model import Model, ModelCard
 
 MAX_BYTES = 2_000_000_000
 """A protocol buffer holds no more."""
 
 
-def write(model: Model, network: Network, metadata: bytes, path: Path) -> None:
-    """`network` must be built with `Compute(plain=True)`."""
-    onnx, card = optional("onnx"), model.card
-    optional("onnxruntime")
+def convert(model: Model, function: Function) -> bytes:
+    """The model without metadata. `function` must be built with `Compute(plain=True)`."""
+    optional("onnx"), optional("onnxruntime")
     from onchip.exporting.onnx.translate import translate
 
-    if sum(weight.nbytes for weight in (model.params | model.state).values()) > MAX_BYTES:
+    variables = model.params, model.state
+    if sum(weight.nbytes for weight in jax.tree.leaves(variables)) > MAX_BYTES:
         raise InputError("This model is over 2 GB, which one ONNX file cannot hold.")
+    return translate(function, variables, model.card.preprocess.shape).SerializeToString()
 
-    def forward(weights: Any, pixels: jax.Array) -> jax.Array:
-        params, state = weights
-        outputs = network.apply(params, state, to_input(pixels, card.preprocess), None, False)[0]
-        logits = to_logits(outputs, card.head)
-        return logits if card.temperature == 1 else logits / card.temperature
 
-    proto = translate(forward, (model.params, model.state), card.preprocess.shape)
-    names = json.dumps([c.name for c in card.classes])
+def add_metadata(content: bytes, card: ModelCard, metadata: bytes) -> bytes:
+    onnx, names = optional("onnx"), json.dumps([c.name for c in card.classes])
+    proto = onnx.load_from_string(content)
     onnx.helper.set_model_props(proto, {"classes": names, "onchip": metadata.decode()})
+    return _checked(proto)
+
+
+def with_resizing(content: bytes, card: ModelCard) -> tuple[bytes, bytes]:
+    """The model for images of any size, and a copy that also outputs the resized image."""
+    from onchip.exporting.onnx.resize import RESIZED, add_resizing
+
+    proto = optional("onnx").load_from_string(content)
+    add_resizing(proto, card.preprocess)
+    content = _checked(proto)
+    proto.graph.output.add(name=RESIZED)
+    return content, proto.SerializeToString()
+
+
+def _checked(proto: Any) -> bytes:
     content = proto.SerializeToString()
-    onnx.checker.check_model(content, full_check=True)
-    path.write_bytes(content)
+    optional("onnx").checker.check_model(content, full_check=True)
+    return content
 
 
-def load(path: Path) -> tuple[Callable[[np.ndarray], np.ndarray], str]:
-    """The file as a function of pixels, and the runtime's name."""
+def load(content: bytes) -> Runner:
     runtime = optional("onnxruntime")
-    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    return lambda pixels: session.run(None, {"pixels": pixels})[
-        0
-    ], f"ONNX Runtime {runtime.__version__}"
+    options = runtime.SessionOptions()
+    # Several sessions are open at once, and one's idle threads must not take the cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    return Runner(lambda x: session.run(None, {INPUT: x}), f"ONNX Runtime {runtime.__version__}")

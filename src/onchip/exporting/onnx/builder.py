@@ -9,8 +9,8 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from onchip.core.errors import InputError
+from onchip.exporting.interface import INPUT
 
-INPUT, OUTPUT = "pixels", "probabilities"
 Order = tuple[int, ...]
 
 
@@ -40,22 +40,22 @@ def unsupported(what: str) -> InputError:
 
 
 class Builder:
-    def __init__(self, batch: int) -> None:
-        """The trace's `batch` is a prime that divides no other size, so its multiples stand out."""
-        self.batch = batch
+    def __init__(self, batch: int, prefix: str = "") -> None:
+        """`batch` is a prime that divides no other size, so only the batch gives its multiples."""
+        self.batch, self.prefix = batch, prefix
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self._numbers = itertools.count()
         self._transposed: dict[tuple[str, Order], str] = {}
 
     def node(self, kind: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
-        name = f"{kind}_{next(self._numbers)}"
+        name = f"{self.prefix}{kind}_{next(self._numbers)}"
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         self.nodes.append(helper.make_node(kind, names, [name], name, **attributes))
         return name
 
     def constant(self, array: np.ndarray) -> str:
-        name = f"constant_{next(self._numbers)}"
+        name = f"{self.prefix}constant_{next(self._numbers)}"
         self.constants.append(numpy_helper.from_array(np.array(array, order="C"), name))
         return name
 

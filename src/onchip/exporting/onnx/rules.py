@@ -1,6 +1,6 @@
-"""How each JAX primitive is written in ONNX.
+"""How each traced operation is written in ONNX.
 
-A rule takes the builder, the result's shape, the operands and the primitive's parameters. It
+A rule takes the builder, the result's shape, the operands and the operation's parameters. It
 returns the result's name, with its order of axes if that is not JAX's.
 """
 
@@ -23,16 +23,19 @@ from onchip.exporting.onnx.builder import (
 )
 
 Shape = tuple[int, ...]
-Laid = tuple[str, Order]
-Rule = Callable[..., str | Laid]
+Ordered = tuple[str, Order]
+Rule = Callable[..., str | Ordered]
 
 ONE, END = np.array(1, np.float32), 2**62
 SAME = {
-    **{name: name.title() for name in ("add", "sub", "mul", "div", "min", "pow", "neg", "abs")},
+    **{
+        name: name.title()
+        for name in ("add", "sub", "mul", "div", "min", "max", "pow", "neg", "abs")
+    },
     **{name: name.title() for name in ("sign", "floor", "ceil", "and", "or", "not")},
     **{name: name.title() for name in ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos")},
     **{"logistic": "Sigmoid", "eq": "Equal", "lt": "Less", "gt": "Greater"},
-    **{"le": "LessOrEqual", "ge": "GreaterOrEqual"},
+    **{"le": "LessOrEqual", "ge": "GreaterOrEqual", "relu": "Relu", "hard_swish": "HardSwish"},
 }
 COMPOSED: dict[str, Callable[..., str]] = {
     "rsqrt": lambda g, x: g.node("Reciprocal", g.node("Sqrt", x)),
@@ -43,6 +46,8 @@ COMPOSED: dict[str, Callable[..., str]] = {
     "ne": lambda g, x, y: g.node("Not", g.node("Equal", x, y)),
     "is_finite": lambda g, x: g.node("Less", g.node("Abs", x), np.array(np.inf, np.float32)),
     "clamp": lambda g, low, x, high: g.node("Min", g.node("Max", x, low), high),
+    "relu6": lambda g, x: g.node("Clip", x, np.array(0, np.float32), np.array(6, np.float32)),
+    "hard_sigmoid": lambda g, x: g.node("HardSigmoid", x, alpha=1 / 6, beta=0.5),
     "select_n": lambda g, which, no, yes: g.node("Where", which, yes, no),
     **{name: lambda g, *xs, kind=kind: g.node(kind, *xs) for name, kind in SAME.items()},
 }
@@ -50,30 +55,33 @@ COMPOSED: dict[str, Callable[..., str]] = {
 
 def _elementwise(
     write: Callable[..., str], g: Builder, shape: Shape, *xs: Operand, **_: Any
-) -> Laid:
+) -> Ordered:
     order = order_of(xs, len(shape))
     return write(g, *(g.get(x, order) for x in xs)), order
 
 
-def _sub(g: Builder, shape: Shape, x: Operand, y: Operand, **_: Any) -> Laid:
+def _sub(g: Builder, shape: Shape, x: Operand, y: Operand, **_: Any) -> Ordered:
     """Runtimes fold the addition of a constant into a convolution, but not its subtraction."""
     if isinstance(y, Value):
         return _elementwise(COMPOSED["sub"], g, shape, x, y)
     return _elementwise(COMPOSED["add"], g, shape, x, np.asarray(-y))
 
 
-def _max(g: Builder, shape: Shape, x: Operand, y: Operand, **_: Any) -> Laid:
-    x, y = (x, y) if isinstance(x, Value) else (y, x)
-    if isinstance(y, np.ndarray) and y.size == 1 and y.dtype.kind == "f" and not y.any():
-        return _elementwise(lambda g, x: g.node("Relu", x), g, shape, x)
-    return _elementwise(lambda g, *xs: g.node("Max", *xs), g, shape, x, y)
+def _gelu(g: Builder, x: str) -> str:
+    """Opset 18 has no Gelu. This is the form that ONNX Runtime fuses into one."""
+    erf = g.node("Erf", g.node("Div", x, np.array(math.sqrt(2), np.float32)))
+    return g.node("Mul", g.node("Mul", x, g.node("Add", erf, ONE)), np.array(0.5, np.float32))
 
 
-def _integer_pow(g: Builder, shape: Shape, x: Value, *, y: int) -> Laid:
+def _layer_norm(g: Builder, shape: Shape, x: Value, *weights: Any, epsilon: float) -> str:
+    return g.node("LayerNormalization", g.get(x), *weights, axis=-1, epsilon=epsilon)
+
+
+def _integer_pow(g: Builder, shape: Shape, x: Value, *, y: int) -> Ordered:
     return g.node("Pow", x.name, np.array(y, np.float32)), x.order
 
 
-def _cast(g: Builder, shape: Shape, x: Value, *, new_dtype: Any, **_: Any) -> Laid:
+def _cast(g: Builder, shape: Shape, x: Value, *, new_dtype: Any, **_: Any) -> Ordered:
     return g.node("Cast", x.name, to=helper.np_dtype_to_tensor_dtype(np.dtype(new_dtype))), x.order
 
 
@@ -81,17 +89,20 @@ def _reshape(g: Builder, shape: Shape, /, x: Operand, dimensions: Any = None, **
     return g.reshape(g.get(x, dimensions), shape)
 
 
-def _transpose(g: Builder, shape: Shape, x: Value, *, permutation: Order) -> Laid:
+def _transpose(g: Builder, shape: Shape, x: Value, *, permutation: Order) -> Ordered:
     return x.name, tuple(permutation.index(axis) for axis in x.order)
 
 
-def _broadcast(g: Builder, shape: Shape, x: Operand, axes: Order) -> str:
+def _broadcast(g: Builder, shape: Shape, x: Operand, axes: Order) -> str | Ordered:
+    if isinstance(x, Value) and x.ndim == 2 and shape == (x.shape[0], 1, 1, x.shape[1]):
+        # A value for each channel. Convolutions leave the image that it will meet channels-first.
+        return g.node("Unsqueeze", g.get(x), ints([2, 3])), (0, 3, 1, 2)
     thin = [x.shape[axes.index(axis)] if axis in axes else 1 for axis in range(len(shape))]
     name = g.reshape(g.get(x), thin)
     return name if tuple(thin) == shape else g.node("Expand", name, g.sizes(shape))
 
 
-def _concatenate(g: Builder, shape: Shape, *xs: Operand, dimension: int) -> Laid:
+def _concatenate(g: Builder, shape: Shape, *xs: Operand, dimension: int) -> Ordered:
     order = order_of(xs, len(shape))
     return g.node("Concat", *(g.get(x, order) for x in xs), axis=order.index(dimension)), order
 
@@ -100,7 +111,7 @@ def _stack(g: Builder, shape: Shape, *xs: Operand, axis: int) -> str:
     return g.node("Concat", *(g.node("Unsqueeze", g.get(x), ints([axis])) for x in xs), axis=axis)
 
 
-def cut(g: Builder, x: Value, starts: Any, ends: Any, steps: Any = None) -> Laid:
+def slice_of(g: Builder, x: Value, starts: Any, ends: Any, steps: Any = None) -> Ordered:
     steps = steps or [1] * x.ndim
     for size, start, end in zip(x.shape, starts, ends, strict=True):
         if g.is_batch(size) and (start, end) != (0, size):
@@ -110,11 +121,11 @@ def cut(g: Builder, x: Value, starts: Any, ends: Any, steps: Any = None) -> Laid
     return g.node("Slice", x.name, *map(ints, (starts, ends, axes, steps))), x.order
 
 
-def _dynamic_slice(g: Builder, shape: Shape, x: Operand, *starts: Operand, **_: Any) -> Laid:
+def _dynamic_slice(g: Builder, shape: Shape, x: Operand, *starts: Operand, **_: Any) -> Ordered:
     if not isinstance(x, Value) or any(isinstance(start, Value) for start in starts):
         raise unsupported("a slice whose place depends on the image")
     first = np.clip(np.array(starts), 0, np.subtract(x.shape, shape))
-    return cut(g, x, first.tolist(), (first + shape).tolist())
+    return slice_of(g, x, first.tolist(), (first + shape).tolist())
 
 
 def _gather(g: Builder, shape: Shape, x: Operand, indices: Operand, **p: Any) -> str:
@@ -130,12 +141,12 @@ def _gather(g: Builder, shape: Shape, x: Operand, indices: Operand, **p: Any) ->
     return g.node("Gather", g.get(x), g.reshape(g.get(indices), picked), axis=axis)
 
 
-def _rev(g: Builder, shape: Shape, x: Value, *, dimensions: Order) -> Laid:
+def _rev(g: Builder, shape: Shape, x: Value, *, dimensions: Order) -> Ordered:
     back, axes = [-1] * len(dimensions), [x.order.index(axis) for axis in dimensions]
     return g.node("Slice", x.name, *map(ints, (back, [-END] * len(axes), axes, back))), x.order
 
 
-def _pad(g: Builder, shape: Shape, x: Operand, fill: Operand, *, padding_config: Any) -> Laid:
+def _pad(g: Builder, shape: Shape, x: Operand, fill: Operand, *, padding_config: Any) -> Ordered:
     order = order_of([x], len(shape))
     before, after, between = zip(*(padding_config[axis] for axis in order), strict=True)
     if any(between):
@@ -143,7 +154,7 @@ def _pad(g: Builder, shape: Shape, x: Operand, fill: Operand, *, padding_config:
     return g.node("Pad", g.get(x, order), ints(before + after), g.get(fill)), order
 
 
-def _reduce(kind: str, g: Builder, shape: Shape, x: Value, *, axes: Order, **_: Any) -> Laid:
+def _reduce(kind: str, g: Builder, shape: Shape, x: Value, *, axes: Order, **_: Any) -> Ordered:
     if any(g.is_batch(x.shape[axis]) for axis in axes):
         raise unsupported("a sum or maximum over the batch, outside training")
     kept = [axis for axis in x.order if axis not in axes]
@@ -151,7 +162,7 @@ def _reduce(kind: str, g: Builder, shape: Shape, x: Value, *, axes: Order, **_: 
     return name, tuple(sorted(kept).index(axis) for axis in kept)
 
 
-def _pool(kind: str, g: Builder, shape: Shape, x: Value, **p: Any) -> Laid:
+def _pool(kind: str, g: Builder, shape: Shape, x: Value, **p: Any) -> Ordered:
     window, strides, padding = p["window_dimensions"], p["window_strides"], p["padding"]
     idle = [a for a in range(x.ndim) if (window[a], strides[a], *padding[a]) == (1, 1, 0, 0)]
     if x.ndim < 3 or len(idle) < 2 or max(*p["base_dilation"], *p["window_dilation"]) > 1:
@@ -166,7 +177,7 @@ def _pool(kind: str, g: Builder, shape: Shape, x: Value, **p: Any) -> Laid:
     return g.node("Mul", mean, np.array(math.prod(sides), np.float32)), order
 
 
-def _conv(g: Builder, shape: Shape, x: Operand, kernel: Operand, **p: Any) -> Laid:
+def _conv(g: Builder, shape: Shape, x: Operand, kernel: Operand, **p: Any) -> Ordered:
     if max(*p["lhs_dilation"], p["batch_group_count"]) > 1:
         raise unsupported("a transposed convolution")
     inputs, weights, outputs = p["dimension_numbers"]
@@ -200,12 +211,10 @@ def _dot(
 
 RULES: dict[str, Rule] = {
     **{name: functools.partial(_elementwise, write) for name, write in COMPOSED.items()},
-    **dict.fromkeys(
-        ("stop_gradient", "copy", "name", "sharding_constraint"),
-        lambda g, shape, x, **_: (x.name, x.order),
-    ),
     "sub": _sub,
-    "max": _max,
+    "gelu": functools.partial(_elementwise, _gelu),
+    "layer_norm": _layer_norm,
+    "softmax": lambda g, shape, x: g.node("Softmax", g.get(x), axis=-1),
     "integer_pow": _integer_pow,
     "convert_element_type": _cast,
     "reshape": _reshape,
@@ -215,7 +224,7 @@ RULES: dict[str, Rule] = {
     "tile": lambda g, shape, x, reps: g.node("Tile", g.get(x), g.sizes(reps)),
     "concatenate": _concatenate,
     "stack": _stack,
-    "slice": lambda g, shape, x, **p: cut(
+    "slice": lambda g, shape, x, **p: slice_of(
         g, x, p["start_indices"], p["limit_indices"], p["strides"]
     ),
     "dynamic_slice": _dynamic_slice,

@@ -1,7 +1,7 @@
 """Keras models as checked graphs of layers. Keras itself never opens a user's file.
 
-In: `files` -> `parse` (with `allowed`) -> `weights` -> `adopt` (with `assume`) -> `network`.
-Out: `describe` -> `write`.
+`source` opens a model: `files` reads it, `parse` makes a `graph` of it, `weights` names its arrays,
+and `convert` makes a model card, with what `assume` supplies. `network` runs the graph.
 """
 
 KERAS = "keras"
@@ -9,7 +9,7 @@ KERAS = "keras"
 
 
 def is_keras_model(model: object) -> bool:
-    """Whether this is a Keras model, told without importing Keras."""
+    """Whether this is a Keras model, found without importing Keras."""
     return any(
         kind.__name__ == "Model" and kind.__module__.partition(".")[0] in ("keras", "tf_keras")
         for kind in type(model).__mro__

@@ -26,12 +26,12 @@ SCALES: dict[str, Scale] = {
     "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
     "caffe": ((123.68, 116.779, 103.939), (1.0,)),
 }
-"""Mean and deviation. `caffe` also puts blue first, which the graph does."""
+"""Mean and standard deviation. `caffe` also puts blue first, which the graph does."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KerasHints:
-    """What the user said of a Keras model, and what it is about to be used on."""
+    """What the user said of a Keras model, and what it will be used on."""
 
     pixels: str | None = None
     classes: Any = None
@@ -44,6 +44,9 @@ class KerasHints:
     size: int | None = None
     unfreeze: bool = False
     seed: int = 0
+    in_memory: bool = False
+    """The model is an object in Python, which gets the trained weights back."""
+    teachable_machine: bool = False
 
     @property
     def given(self) -> list[str]:
@@ -115,7 +118,8 @@ def classes(count: int, hints: KerasHints) -> tuple[ImageClass, ...]:
     theirs = dataset.classes if dataset else ()
     given = hints.data_classes if hints.classes is None and not theirs else hints.classes
     if given is not None:
-        return _named(read_names(given), count, theirs)
+        source = given if isinstance(given, os.PathLike) else "--model-classes"
+        return _named(read_names(given), str(source), count, theirs)
     if dataset and len(theirs) == count:
         folders = "folder" in dataset.format
         found = tuple(sorted(theirs, key=lambda c: c.id)) if folders else theirs
@@ -138,13 +142,15 @@ def classes(count: int, hints: KerasHints) -> tuple[ImageClass, ...]:
     return found
 
 
-def _named(names: list[str], count: int, theirs: tuple[ImageClass, ...]) -> tuple[ImageClass, ...]:
+def _named(
+    names: list[str], source: str, count: int, theirs: tuple[ImageClass, ...]
+) -> tuple[ImageClass, ...]:
     """A name that the data has, as an id or as what people read, stands for that class."""
     known = {c.name: c for c in theirs} | {c.id: c for c in theirs}
     found = tuple(known.get(c.id, c) for c in map(titled, names, names))
     if len(found) != count or len({c.id for c in found}) != count:
         raise InputError(
-            f"The model has {count:,} classes, but --model-classes gives {len(names):,} names, "
+            f"The model has {count:,} classes, but {source} gives {len(names):,} names, "
             f"of which {len(set(found)):,} differ: {first_few(names)}.",
             "Give each output a name of its own, in order. A sigmoid has two: for 0, then for 1.",
         )

@@ -1,4 +1,4 @@
-"""Reads .h5, .keras and JSON files into plain values, and nothing that lies outside the file."""
+"""Reads .h5, .keras and JSON files into plain values, and never follows a link out of them."""
 
 import dataclasses
 import io
@@ -27,7 +27,7 @@ BUILT_IN_FILTERS = {1, 2, 3, 32000}
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class KerasFile:
     config: Any = None
     version: str = ""
     """Of the Keras that wrote the config."""
@@ -53,7 +53,7 @@ def _start(path: Path) -> bytes:
         return file.read(len(HDF5))
 
 
-def read(path: Path) -> Stored:
+def read(path: Path) -> KerasFile:
     """Goes by content, since Keras 2 also wrote HDF5 under the name .keras."""
     if path.is_dir():
         raise InputError(
@@ -70,7 +70,7 @@ def read(path: Path) -> Stored:
             config = json.loads(path.read_bytes())
             # `json.dump(model.to_json(), file)` is a common way to save one.
             config = json.loads(config) if isinstance(config, str) else config
-            return Stored(config, str(config.get("keras_version", "")))
+            return KerasFile(config, str(config.get("keras_version", "")))
         reason = "it is a Git LFS pointer" if start == b"version " else "it is neither HDF5 nor zip"
     except InputError:
         raise
@@ -88,15 +88,15 @@ def _unsafe(path: Path, why: str) -> InputError:
     return InputError(f"{path} is refused: {why}.", "Keras writes no such file. Save it again.")
 
 
-def _check_growth(path: Path, unpacked: int, size: int) -> None:
+def _check_unpacked_size(path: Path, unpacked: int, size: int) -> None:
     if unpacked > max(SMALL, MAX_RATIO * size):
         raise _unsafe(path, f"its {size:,} bytes would unpack to {unpacked:,}")
 
 
-def _from_zip(path: Path, size: int) -> Stored:
+def _from_zip(path: Path, size: int) -> KerasFile:
     with zipfile.ZipFile(path) as archive:
         sizes = {member.filename: member.file_size for member in archive.infolist()}
-        _check_growth(path, sum(sizes.values()), size)
+        _check_unpacked_size(path, sum(sizes.values()), size)
         if any(m.compress_type not in (0, zipfile.ZIP_DEFLATED) for m in archive.infolist()):
             raise _unsafe(path, "it is compressed by another method than deflate")
 
@@ -104,7 +104,7 @@ def _from_zip(path: Path, size: int) -> Stored:
             if sizes.get(name, 0) > limit:
                 raise _unsafe(path, f"its {name} has {sizes[name]:,} bytes")
             with archive.open(name) as file:
-                return file.read(sizes[name])  # With a length, lest the stated size be a lie.
+                return file.read(sizes[name])  # With a length, in case the stated size is false.
 
         config = json.loads(member("config.json", MAX_JSON))
         version = str(json.loads(member("metadata.json", MAX_JSON)).get("keras_version", ""))
@@ -114,19 +114,19 @@ def _from_zip(path: Path, size: int) -> Stored:
     return dataclasses.replace(stored, config=config, version=version, metadata=metadata)
 
 
-def _from_hdf5(source: Path | io.BytesIO, path: Path, size: int) -> Stored:
+def _from_hdf5(source: Path | io.BytesIO, path: Path, size: int) -> KerasFile:
     with optional("h5py").File(source, "r") as file:
         datasets = _datasets(file, path)
-        _check_growth(path, sum(dataset.nbytes for dataset in datasets.values()), size)
+        _check_unpacked_size(path, sum(dataset.nbytes for dataset in datasets.values()), size)
         group = file.get("model_weights", file)
         if _text(group.attrs.get("backend", "")) == "theano":
             raise InputError(
-                f"{path} was saved from Theano, whose kernels lie the other way round.",
+                f"{path} was saved from Theano, whose kernels are flipped.",
                 "Load and save it once with Keras 2.2 on TensorFlow.",
             )
         config, metadata = (file.attrs.get(name) for name in ("model_config", METADATA))
         legacy = "layer_names" in group.attrs or "layer_names0" in group.attrs
-        stored = Stored(
+        stored = KerasFile(
             config=None if config is None else json.loads(_text(config)),
             version=_text(file.attrs.get("keras_version", "")),
             in_order=_in_order(group) if legacy else None,
@@ -139,7 +139,7 @@ def _from_hdf5(source: Path | io.BytesIO, path: Path, size: int) -> Stored:
 
 
 def _datasets(file: Any, path: Path) -> dict[str, Any]:
-    """All of them, once no link or dataset has been found to reach outside the file."""
+    """All of them, once no link or dataset has been found to point outside the file."""
     h5py = optional("h5py")
     links: dict[str, Any] = {}
     file.id.links.visit(lambda name, info: links.update({name: info.type}), info=True)

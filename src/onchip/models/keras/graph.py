@@ -48,7 +48,7 @@ NOT_SETTINGS = frozenset(
 )
 
 
-def refusal(what: str) -> InputError:
+def unsupported(what: str) -> InputError:
     return InputError(
         f"The model has {what}, which is not among the parts of Keras that onchip loads.",
         "Rebuild it from Keras's own layers; docs/keras.md lists those that load.",
@@ -67,14 +67,16 @@ def class_of(entry: dict[str, Any]) -> str:
     registered = entry.get("registered_name")
     own = str(module).partition(".")[0] in ("keras", "tf_keras")
     if not own or registered not in (None, name):
-        raise refusal(f"the custom object {registered or name!r}" + f" of {module}" * bool(module))
+        raise unsupported(
+            f"the custom object {registered or name!r}" + f" of {module}" * bool(module)
+        )
     return ALIASES.get(name, name)
 
 
-def checked(kind: str, config: dict[str, Any]) -> dict[str, Any]:
+def checked_config(kind: str, config: dict[str, Any]) -> dict[str, Any]:
     """A layer's settings, as plain values and allowed names alone."""
     if kind not in LAYERS:
-        raise refusal(f"a layer of the class {kind!r}")
+        raise unsupported(f"a layer of the class {kind!r}")
     return {key: _setting(key, value) for key, value in config.items() if key not in NOT_SETTINGS}
 
 
@@ -92,11 +94,11 @@ def _setting(key: str, value: Any) -> Any:
 def _activation(value: Any) -> str:
     if isinstance(value, dict):
         if value.get("class_name") != "function":
-            raise refusal(f"the activation {class_of(value)!r}")
+            raise unsupported(f"the activation {class_of(value)!r}")
         class_of(value | {"class_name": value["config"], "registered_name": None})
         value = value["config"]
     if (name := ALIASES.get(str(value), str(value))) not in ACTIVATIONS:
-        raise refusal(f"the activation {name!r}")
+        raise unsupported(f"the activation {name!r}")
     return name
 
 
@@ -106,7 +108,7 @@ def stored_object(role: str, value: Any) -> Any:
     name = class_of(entry)
     known = {choice.lower(): choice for choice in OBJECTS[role]}.get(name.replace("_", "").lower())
     if known is None:
-        raise refusal(f"the {role} {name!r}")
+        raise unsupported(f"the {role} {name!r}")
     config = {k: plain(v) for k, v in entry["config"].items() if k not in NOT_SETTINGS}
     return {"class_name": known, "config": config} if config else known
 
@@ -116,13 +118,15 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         kind = value.get("class_name", value.get("type"))
         if kind not in ("__tuple__", "__numpy__", "__tensor__", "ndarray"):
-            raise refusal(f"the object {class_of(value) if 'class_name' in value else value!r:.80}")
+            raise unsupported(
+                f"the object {class_of(value) if 'class_name' in value else value!r:.80}"
+            )
         inner = value.get("config", value)
         return plain(inner["items"] if "items" in inner else inner["value"])
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        raise refusal(f"a setting of {value}")
+        raise unsupported(f"a setting of {value}")
     return value
 
 
@@ -146,7 +150,7 @@ class Call:
     layer: str
     inputs: tuple[str, ...]
     inference: bool = False
-    """It lies in a nested model that was called with `training=False`."""
+    """It is in a nested model that was called with `training=False`."""
 
 
 @dataclasses.dataclass
@@ -164,7 +168,7 @@ class Graph:
         name = base = re.sub(r"[^A-Za-z0-9_]", "_", name).lstrip("_")[:100] or "layer"
         for number in range(2, len(taken) + 2):
             name = f"{base}_{number}" if name in taken else name
-        self.layers[name] = Layer(kind, checked(kind, config))
+        self.layers[name] = Layer(kind, checked_config(kind, config))
         return name
 
     def call(self, layer: str, *inputs: str, inference: bool = False) -> str:
@@ -199,23 +203,23 @@ class Graph:
 
 
 def from_options(options: dict[str, Any], outputs: int) -> Graph:
-    """A card's graph. It is checked again, since a model file too may come from a stranger."""
+    """A card's graph. It is checked again, since a model file may be untrusted too."""
     graph = from_dict(Graph, options, "The Keras model")
     known = {INPUT}
     for call in graph.calls:
         if call.layer not in graph.layers or not known.issuperset(call.inputs):
-            raise _broken(f"the call {call.output!r} uses what is not there")
+            raise _damaged(f"the call {call.output!r} uses what is not there")
         known.add(call.output)
     if not 0 < len(graph.calls) <= MAX_CALLS:
-        raise _broken(f"it has {len(graph.calls):,} calls")
+        raise _damaged(f"it has {len(graph.calls):,} calls")
     if graph.classifier not in (None, graph.calls[-1].layer):
-        raise _broken("its classifier is not its last layer")
+        raise _damaged("its classifier is not its last layer")
     for name, layer in graph.layers.items():
-        graph.layers[name] = Layer(layer.kind, checked(layer.kind, layer.config))
+        graph.layers[name] = Layer(layer.kind, checked_config(layer.kind, layer.config))
     if graph.classifier:
         graph.change(graph.classifier, units=outputs)
     return graph
 
 
-def _broken(why: str) -> InputError:
+def _damaged(why: str) -> InputError:
     return InputError(f"The stored Keras model is damaged: {why}.", "Restore it from a copy.")

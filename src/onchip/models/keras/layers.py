@@ -13,7 +13,7 @@ import numpy as np
 
 from onchip.core.errors import InputError
 from onchip.core.extras import load_keras
-from onchip.models.keras.graph import INPUT, MERGING, Call, Graph, Layer, refusal
+from onchip.models.keras.graph import INPUT, MERGING, Call, Graph, Layer, unsupported
 from onchip.runs.model import Weights
 
 MAX_WEIGHTS = 1_000_000_000
@@ -26,8 +26,8 @@ WITHOUT_EFFECT = frozenset(
 """Settings that some version stores on layers to whose results they make no difference."""
 
 
-def modernised(name: str, layer: Layer) -> Layer:
-    """`layer` in Keras 3's words, without the settings that are at their defaults."""
+def to_keras_3(name: str, layer: Layer) -> Layer:
+    """`layer` with Keras 3's names for its settings, and without those at their defaults."""
     parameters = _parameters(layer.kind)
     defaults = EVERY_LAYER_HAS | {key: p.default for key, p in parameters.items()}
     config = {}
@@ -41,7 +41,7 @@ def modernised(name: str, layer: Layer) -> Layer:
         ):
             continue
         if key not in defaults:
-            raise refusal(f"the setting {key}={value!r:.40} on the layer {name!r}")
+            raise unsupported(f"the setting {key}={value!r:.40} on the layer {name!r}")
         if not _is_default(key, value, defaults[key]):
             config[key] = value
     return Layer(layer.kind, config)
@@ -64,11 +64,11 @@ def create(graph: Graph, dtype: str = "float32") -> dict[str, Any]:
     keras, layers = load_keras(), {}
     policy = dtype if dtype == "float32" else f"mixed_{dtype}"
     for name, layer in graph.layers.items():
-        config = modernised(name, layer).config
+        config = to_keras_3(name, layer).config
         config = {key: _tuples(value) for key, value in config.items()}
         if "data_format" in _parameters(layer.kind):
             config.setdefault("data_format", "channels_last")  # Whatever ~/.keras says.
-        with _blaming(name, "has settings that Keras refuses"):
+        with _layer_errors(name, "has settings that Keras refuses"):
             layers[name] = getattr(keras.layers, layer.kind)(name=name, dtype=policy, **config)
     return layers
 
@@ -78,7 +78,7 @@ def _tuples(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming(layer: str, what: str) -> Iterator[None]:
+def _layer_errors(layer: str, what: str) -> Iterator[None]:
     try:
         yield
     except (
@@ -136,7 +136,7 @@ def build(
 def _first_pass(graph: Graph, layers: dict[str, Any], images: jax.Array) -> Any:
     def step(call: Call, inputs: list[Any]) -> Any:
         shapes = " and ".join(str(getattr(x, "shape", "?")[1:]) for x in inputs)
-        with _blaming(call.layer, f"cannot take an input of shape {shapes}"):
+        with _layer_errors(call.layer, f"cannot take an input of shape {shapes}"):
             result = call_layer(graph, call, layers[call.layer], inputs, False)
             if 0 in getattr(result, "shape", ()):
                 raise ValueError("nothing is left of it")

@@ -36,35 +36,37 @@ def from_keras(card: ModelCard, compute: Compute) -> Network:
         params: Weights, state: Weights, images: jax.Array, key: jax.Array | None, train: bool
     ) -> tuple[jax.Array, Extras, Weights]:
         forward = _Forward(graph, built, params | state, ForwardContext(compute, train, key))
-        outputs = forward.through(images.astype(compute.dtype))
+        outputs = forward.run(images.astype(compute.dtype))
         if train:
             regularized = [name for name in params if variables[name].regularizer]
             forward.penalties += [variables[name].regularizer(params[name]) for name in regularized]
         if forward.penalties:
-            forward.run.extras["penalty"] = jnp.array(forward.penalties, jnp.float32).sum()
+            forward.ctx.extras["penalty"] = jnp.array(forward.penalties, jnp.float32).sum()
         changed = {name: forward.weights[name] for name in state}
-        return outputs.astype(jnp.float32), forward.run.extras, changed
+        return outputs.astype(jnp.float32), forward.ctx.extras, changed
 
-    blank = {name: jax.ShapeDtypeStruct(v.shape, jnp.float32) for name, v in variables.items()}
-    marks = {f"{name}.seen": jax.ShapeDtypeStruct((), jnp.float32) for name in _norms(graph)}
+    shapes = {name: jax.ShapeDtypeStruct(v.shape, jnp.float32) for name, v in variables.items()}
+    seen = {f"{name}.seen": jax.ShapeDtypeStruct((), jnp.float32) for name in _norms(graph)}
     return Network(
         apply=apply,
-        init=lambda seed: divided(graph, variables, layers.fresh_weights(graph, shape, seed)),
-        shapes=_by_role(variables, blank | marks),
+        init=lambda seed: split_weights(graph, variables, layers.fresh_weights(graph, shape, seed)),
+        shapes=_by_role(variables, shapes | seen),
         head=card.head,
         classifier=graph.classifier,
     )
 
 
-def divided(graph: Graph, variables: dict[str, Any], weights: Weights) -> tuple[Weights, Weights]:
+def split_weights(
+    graph: Graph, variables: dict[str, Any], weights: Weights
+) -> tuple[Weights, Weights]:
     """Keras's weights as params and state, with BatchNorm's `seen` as in `layers.BatchNorm`."""
-    marks = {}
+    seen = {}
     for name in _norms(graph):
         used = (
             weights[f"{name}.moving_mean"].any() or (weights[f"{name}.moving_variance"] != 1).any()
         )
-        marks[f"{name}.seen"] = np.array(used, np.float32)
-    return _by_role(variables, weights | marks)
+        seen[f"{name}.seen"] = np.array(used, np.float32)
+    return _by_role(variables, weights | seen)
 
 
 def _by_role(variables: dict[str, Any], weights: Weights) -> tuple[Weights, Weights]:
@@ -81,28 +83,30 @@ class _Forward:
     graph: Graph
     built: dict[str, Any]
     weights: Weights
-    run: ForwardContext
+    ctx: ForwardContext
     penalties: list[Any] = dataclasses.field(default_factory=list)
 
-    def through(self, images: jax.Array) -> jax.Array:
+    def run(self, images: jax.Array) -> jax.Array:
         values, last = layers.run(self.graph, images, self._step), self.graph.calls[-1]
         if self.graph.classifier:
-            self.run.extras["features"] = values[last.inputs[0]]
+            self.ctx.extras["features"] = values[last.inputs[0]]
         return values[last.output]
 
     def _step(self, call: Call, inputs: list[jax.Array]) -> jax.Array:
         kind, layer = self.graph.layers[call.layer].kind, self.built[call.layer]
-        training = self.run.train and not call.inference
+        training = self.ctx.train and not call.inference
+        if kind == "BatchNormalization":
+            training &= self.ctx.updates_statistics
         if kind in ONLY_IN_TRAINING and not training:
             return inputs[0]
         channels_last = getattr(layer, "data_format", "channels_last") == "channels_last"
         result = None
         if channels_last and not layer.activity_regularizer:
-            result = self._tuned(kind, layer, inputs[0].astype(self.run.compute.dtype), training)
+            result = self._tuned(kind, layer, inputs[0].astype(self.ctx.compute.dtype), training)
         if result is None:
             result = self._in_keras(call, layer, inputs, training)
         if getattr(result, "ndim", 0) == 4 and channels_last and result.shape[1:3] != (1, 1):
-            self.run.extras["feature_map"] = result
+            self.ctx.extras["feature_map"] = result
         return result
 
     def _tuned(self, kind: str, layer: Any, x: jax.Array, training: bool) -> jax.Array | None:
@@ -113,24 +117,24 @@ class _Forward:
             ):
                 padding = _padding(x, layer.kernel_size, layer)
                 kernel = self.weights[f"{layer.name}.kernel"].astype(x.dtype)
-                y = ops.conv(x, kernel, layer.strides[0], padding, self.run)
+                y = ops.conv(x, kernel, layer.strides[0], padding, self.ctx)
                 if layer.use_bias:
                     y += self.weights[f"{layer.name}.bias"].astype(y.dtype)
                 return layer.activation(y)
             case "MaxPooling2D" if _square(layer.strides) and _square(layer.pool_size):
                 padding = _padding(x, layer.pool_size, layer)
-                return ops.max_pool(x, layer.pool_size[0], layer.strides[0], padding, self.run)
+                return ops.max_pool(x, layer.pool_size[0], layer.strides[0], padding, self.ctx)
             case "Dropout" if layer.noise_shape is None and layer.rate < 1:
-                return ops.dropout(x, layer.rate, self.run)
+                return ops.dropout(x, layer.rate, self.ctx)
             case "BatchNormalization" if training and layer.trainable and layer.momentum < 1:
                 usual = layer.axis in (-1, x.ndim - 1) and not getattr(layer, "renorm", False)
-                return self._normalised(layer, x) if usual else None
+                return self._batch_norm(layer, x) if usual else None
         return None
 
-    def _normalised(self, layer: Any, x: jax.Array) -> jax.Array:
+    def _batch_norm(self, layer: Any, x: jax.Array) -> jax.Array:
         weights, name, ones = self.weights, layer.name, jnp.ones(x.shape[-1])
         scale, bias = weights.get(f"{name}.gamma", ones), weights.get(f"{name}.beta", 0 * ones)
-        y, mean, variance = ops.batch_norm(x, scale, bias, layer.epsilon, self.run)
+        y, mean, variance = ops.batch_norm(x, scale, bias, layer.epsilon, self.ctx)
         seen = weights[f"{name}.seen"] = layer.momentum * (weights[f"{name}.seen"] - 1) + 1
         for key, value in ((f"{name}.moving_mean", mean), (f"{name}.moving_variance", variance)):
             weights[key] = weights[key] + (1 - layer.momentum) / seen * (value - weights[key])
@@ -142,7 +146,7 @@ class _Forward:
         # The other variables are the states of random generators, which follow the step's key.
         for variable in layer.variables:
             if not any(variable is weight for weight in own.values()):
-                seed = jax.random.key_data(self.run.next_key()) if training else np.zeros(2)
+                seed = jax.random.key_data(self.ctx.next_key()) if training else np.zeros(2)
                 mapping.append((variable, seed.astype(variable.dtype)))
         with load_keras().StatelessScope(mapping, collect_losses=True) as scope:
             result = layers.call_layer(self.graph, call, layer, inputs, training)

@@ -1,4 +1,4 @@
-"""From the JSON of a Keras 2 or Keras 3 model to a checked graph. Nested models are laid flat."""
+"""From the JSON of a Keras 2 or Keras 3 model to a checked graph. Nested models are flattened."""
 
 import collections
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onchip.core.errors import InputError
-from onchip.models.keras.graph import ACTIVATING, INPUT, Graph, class_of, plain, refusal
+from onchip.models.keras.graph import ACTIVATING, INPUT, Graph, class_of, plain, unsupported
 
 MODELS = ("Sequential", "Functional", "Model")
 ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "TrueDivide")
@@ -18,25 +18,25 @@ Shape = tuple[int | None, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """Where a layer lay in the original, which is how files address its weights."""
+    """Where a layer was in the original, which is how files address its weights."""
 
     names: tuple[str, ...] = ()
     """Of the nested models around it, then its own."""
     slots: tuple[str, ...] = ()
     """The same path by class and count, such as `dense_1`, which Keras 3 files use."""
     trainable: bool = True
-    """Its own flag, whatever the models around it say."""
+    """Its own flag, whatever the flags of the models around it."""
 
 
 @dataclasses.dataclass
-class Parsed:
+class ParsedModel:
     graph: Graph = dataclasses.field(default_factory=Graph)
     shape: Shape | None = None
     """Of one input, if the model says."""
     origins: dict[str, Origin] = dataclasses.field(default_factory=dict)
     """By layer, in the original's order."""
     renumber: bool = False
-    """Count automatic names such as `dense_7` anew, since Keras counts across a whole process."""
+    """Renumber automatic names such as `dense_7`, since Keras counts across a whole process."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +56,11 @@ def is_model(config: Any) -> bool:
     return isinstance(config, dict) and "class_name" in config and "config" in config
 
 
-def parse(config: Any, where: str, *, renumber: bool = False) -> Parsed:
-    parsed = Parsed(renumber=renumber)
+def parse(config: Any, where: str, *, renumber: bool = False) -> ParsedModel:
+    parsed = ParsedModel(renumber=renumber)
     try:
         if (kind := class_of(config)) not in MODELS:
-            raise refusal(f"the subclass {kind!r}")
+            raise unsupported(f"the subclass {kind!r}")
         outputs = _Model(parsed, config, _Context()).run([INPUT], inference=False)
     except InputError as error:
         raise InputError(f"{where}: {error.cause}", error.fix) from None
@@ -80,7 +80,7 @@ def parse(config: Any, where: str, *, renumber: bool = False) -> Parsed:
 class _Model:
     """Defines its layers in stored order, and adds their calls when it is run."""
 
-    def __init__(self, parsed: Parsed, entry: Entry, context: _Context) -> None:
+    def __init__(self, parsed: ParsedModel, entry: Entry, context: _Context) -> None:
         config = entry["config"]
         self.parsed, self.sequential = parsed, entry["class_name"] == "Sequential"
         self.config = {"layers": config} if isinstance(config, list) else config  # Before 2.2.3.
@@ -124,7 +124,7 @@ class _Model:
 
     def run(self, inputs: list[str], inference: bool) -> list[str]:
         if self.used:
-            raise refusal("a nested model that is called twice")
+            raise unsupported("a nested model that is called twice")
         self.used = True
         if not self.sequential:
             return self._run_nodes(inputs, inference)
@@ -134,7 +134,7 @@ class _Model:
         return inputs
 
     def _run_nodes(self, inputs: list[str], inference: bool) -> list[str]:
-        starts = _ends(self.config["input_layers"])
+        starts = _endpoints(self.config["input_layers"])
         if len(starts) != len(inputs):
             raise InputError(f"It has {len(starts)} inputs.", "Give a model of one image alone.")
         values = {(start.layer, 0): [value] for start, value in zip(starts, inputs, strict=True)}
@@ -161,18 +161,18 @@ class _Model:
             if len(later) == len(waiting):
                 raise ValueError("its layers form a loop")
             waiting = later
-        return [values[key(end)][end.index] for end in _ends(self.config["output_layers"])]
+        return [values[key(end)][end.index] for end in _endpoints(self.config["output_layers"])]
 
     def _call(
         self, entry: Entry, part: Any, operands: list[Any], options: Entry, inference: bool
     ) -> list[str]:
         graph, name = self.parsed.graph, str(entry.get("name", "layer"))
         if unknown := [key for key, value in options.items() if value and key != "training"]:
-            raise refusal(f"a layer that is called with {unknown[0]}=")
+            raise unsupported(f"a layer that is called with {unknown[0]}=")
         if part is None:
             return [_arithmetic(graph, entry["class_name"], name, operands)]
         if not all(isinstance(operand, str) for operand in operands):
-            raise refusal(f"a constant as an input of {name!r}")
+            raise unsupported(f"a constant as an input of {name!r}")
         if isinstance(part, _Model):
             return part.run(operands, inference or options.get("training") is False)
         value = graph.call(part, *operands, inference=inference)
@@ -195,7 +195,7 @@ def _arithmetic(graph: Graph, kind: str, name: str, operands: list[Any]) -> str:
     (tensor,), first = tensors, isinstance(operands[0], str)
     constant = np.asarray(operands[1 if first else 0], float)
     if "Divide" in kind and not (first and constant.all()):
-        raise refusal("a division by a tensor or by zero")
+        raise unsupported("a division by a tensor or by zero")
     if kind in ("Add", "Subtract"):
         signs = (1, 1) if kind == "Add" else (1, -1) if first else (-1, 1)
         scale, offset = float(signs[0]), (signs[1] * constant).tolist()
@@ -233,12 +233,12 @@ def _operands(arguments: list[Any]) -> list[Any]:
     return found
 
 
-def _ends(stored: Any) -> list[_Tensor]:
+def _endpoints(stored: Any) -> list[_Tensor]:
     if isinstance(stored, dict):
         stored = list(stored.values())
     if isinstance(stored[0], str):
         return [_Tensor(*stored)]
-    return [tensor for item in stored for tensor in _ends(item)]
+    return [tensor for item in stored for tensor in _endpoints(item)]
 
 
 def _snake(name: str) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ import numpy as np
 from onchip.core.errors import InputError
 from onchip.core.extras import load_keras
 from onchip.core.notes import note
+from onchip.data.sources.names import names_from
 from onchip.models.keras import assume, files, graph, layers, weights
-from onchip.models.keras.adopt import adopt, input_shape
 from onchip.models.keras.assume import KerasHints
-from onchip.models.keras.files import Stored
-from onchip.models.keras.parse import Parsed, is_model, parse
+from onchip.models.keras.convert import convert, input_shape, scale_output
+from onchip.models.keras.files import KerasFile
+from onchip.models.keras.parse import ParsedModel, is_model, parse
 from onchip.models.pretrained.source import unnamed_classes
 from onchip.models.registry import build
 from onchip.ops.context import Compute
@@ -23,7 +25,8 @@ from onchip.recipes import load
 from onchip.recipes.resolve import preprocess_for
 from onchip.runs.model import Model, ModelCard, Weights
 
-MAX_NEIGHBOURS = 50
+MAX_JSON_FILES = 50
+TEACHABLE_MACHINE_LABELS = "labels.txt"
 USUAL_SHAPES = ((28, 28, 1), (32, 32, 3))
 
 
@@ -34,65 +37,90 @@ def open_file(path: Path, hints: KerasHints) -> tuple[Model, str | None]:
     if not all(np.isfinite(array).all() for array in arrays):
         raise InputError(f"{path} has weights that are not finite.", "Use an earlier save of it.")
     if stored.config is None:
-        return _weights_alone(path, stored, hints)
+        return _open_weights(path, stored, hints)
     if hints.config is not None:
         raise InputError(f"{path} holds its own layers.", "Leave out --model-config.")
     parsed = _parse_file(stored, path)
+    if not stored.metadata and _is_teachable_machine(path, parsed):
+        hints = _teachable_machine_hints(path, hints)
     if stored.has_weights:
-        return _adopted(parsed, stored, hints), None
+        return _convert_file(parsed, stored, hints), None
     if hints.purpose != "train":
         raise InputError(
             f"{path} describes a model, but holds no weights.",
             f"Give the weights file in its place, with --model-config {path}.",
         )
     note(f"{path} holds no weights, so training starts from fresh ones.")
-    return adopt(parsed, None, hints), None
+    return convert(parsed, None, hints), None
 
 
-def _parse_file(stored: Stored, path: Path) -> Parsed:
+def _is_teachable_machine(path: Path, parsed: ParsedModel) -> bool:
+    """Its head is a nested model that ends in a Dense layer with no bias, named by TensorFlow.js.
+
+    A model that has been rebuilt since is known by its name and the numbered labels.txt beside it.
+    """
+    last = parsed.graph.calls[-1].layer
+    origin, labels = parsed.origins.get(last), path.with_name(TEACHABLE_MACHINE_LABELS)
+    no_bias = parsed.graph.layers[last].config.get("use_bias") is False
+    if no_bias and origin and origin.names[1:] and re.fullmatch(r"dense_Dense\d+", last):
+        return True
+    if path.name.lower() != "keras_model.h5" or not labels.is_file():
+        return False
+    return "0" in names_from(labels).keyed
+
+
+def _teachable_machine_hints(path: Path, hints: KerasHints) -> KerasHints:
+    labels, classes = path.with_name(TEACHABLE_MACHINE_LABELS), hints.classes
+    if classes is None and hints.data_classes is None and labels.is_file():
+        note(f"{path.name} is from Teachable Machine; taking its classes from {labels}.")
+        classes = labels
+    return dataclasses.replace(hints, classes=classes, teachable_machine=True)
+
+
+def _parse_file(stored: KerasFile, path: Path) -> ParsedModel:
     if stored.version.startswith(("0.", "1.")):
         raise InputError(f"{path} is from Keras {stored.version}.", "Save it again with Keras 2.")
     parsed = parse(stored.config, str(path))
     settings = [value for layer in parsed.graph.layers.values() for value in layer.config.values()]
     if stored.version.startswith("2.") and "hard_sigmoid" in settings:
-        raise graph.refusal("Keras 2's hard_sigmoid, whose slope Keras 3 changed")
+        raise graph.unsupported("Keras 2's hard_sigmoid, whose slope Keras 3 changed")
     return parsed
 
 
-def _adopted(parsed: Parsed, stored: Stored, hints: KerasHints) -> Model:
+def _convert_file(parsed: ParsedModel, stored: KerasFile, hints: KerasHints) -> Model:
     def named(variables: dict) -> dict:
         return weights.for_graph(stored, parsed.origins, variables)
 
-    return adopt(parsed, named, hints, stored.metadata)
+    return convert(parsed, named, hints, stored.metadata)
 
 
-def _weights_alone(path: Path, stored: Stored, hints: KerasHints) -> tuple[Model, str | None]:
+def _open_weights(path: Path, stored: KerasFile, hints: KerasHints) -> tuple[Model, str | None]:
     choice = None if hints.config is None else str(hints.config)
     if choice and choice.lower().endswith(tuple(files.SUFFIXES)):
         structure = Path(choice).expanduser()
         if not structure.is_file():
             raise InputError(f"{structure} does not exist.", "Give the file of model.to_json().")
-        return _adopted(_parse_file(files.read(structure), structure), stored, hints), None
+        return _convert_file(_parse_file(files.read(structure), structure), stored, hints), None
     if choice:
         return _in_recipe(choice, stored, hints), choice
-    if beside := _fitting_neighbour(path, stored, hints):
-        note(f"{path.name} holds weights alone; taking the layers from {beside}.")
-        return _adopted(_parse_file(files.read(beside), beside), stored, hints), None
+    if beside := _config_beside(path, stored, hints):
+        note(f"{path.name} holds only weights; taking the layers from {beside}.")
+        return _convert_file(_parse_file(files.read(beside), beside), stored, hints), None
     for name in filter(None, (hints.recipe, *load.names())):
         try:
             return _in_recipe(name, stored, hints), name
-        except weights.Misfit:
+        except weights.WeightsMismatch:
             continue
     raise InputError(
-        f"{path} holds weights alone, which fit no JSON file beside it and no built-in recipe.",
+        f"{path} holds only weights, which fit no JSON file beside it and no built-in recipe.",
         "Pass the file of model.to_json() as --model-config, or save the whole model.",
     )
 
 
-def _fitting_neighbour(path: Path, stored: Stored, hints: KerasHints) -> Path | None:
+def _config_beside(path: Path, stored: KerasFile, hints: KerasHints) -> Path | None:
     stem, found = path.name.partition(".")[0], []
     for candidate in sorted(path.parent.glob("*.json"), key=lambda p: p.stem != stem)[
-        :MAX_NEIGHBOURS
+        :MAX_JSON_FILES
     ]:
         try:
             described = files.read(candidate)
@@ -108,7 +136,7 @@ def _fitting_neighbour(path: Path, stored: Stored, hints: KerasHints) -> Path | 
             built, _ = layers.build(parsed.graph, tuple(side or 224 for side in shape))
             weights.for_graph(stored, parsed.origins, layers.variables(built))
         except InputError as error:
-            note(f"Passing over {candidate.name}: {error.cause}")
+            note(f"Skipping {candidate.name}: {error.cause}")
         else:
             found.append(candidate)
     if len(found) > 1:
@@ -119,10 +147,12 @@ def _fitting_neighbour(path: Path, stored: Stored, hints: KerasHints) -> Path | 
     return found[0] if found else None
 
 
-def _in_recipe(name: str, stored: Stored, hints: KerasHints) -> Model:
+def _in_recipe(name: str, stored: KerasFile, hints: KerasHints) -> Model:
     recipe, dense = load.load(name), weights.by_kind(stored)["dense"]
     if recipe.model.architecture != "stack" or not dense or hints.pixels == "caffe":
-        raise weights.Misfit(f"only a stack of layers takes weights alone, and {name} is none")
+        raise weights.WeightsMismatch(
+            f"only a stack of layers can load a file of weights, and {name} is not one"
+        )
     outputs, failures = dense[-1][0].shape[1], []
     for shape in filter(None, (hints.image_shape(), *USUAL_SHAPES)):
         try:
@@ -137,11 +167,13 @@ def _in_recipe(name: str, stored: Stored, hints: KerasHints) -> Model:
             break
         except InputError as error:
             failures.append(
-                error if isinstance(error, weights.Misfit) else weights.Misfit(error.cause)
+                error
+                if isinstance(error, weights.WeightsMismatch)
+                else weights.WeightsMismatch(error.cause)
             )
     else:
         raise failures[0]
-    note(f"The file holds weights alone; taking the layers from the recipe {name}, which they fit.")
+    note(f"The file holds only weights; taking the layers from the recipe {name}, which they fit.")
     usual = card.preprocess.mean, card.preprocess.std
     mean, std = assume.scale(hints.pixels, usual, "as that recipe does")
     preprocess = dataclasses.replace(card.preprocess, mean=mean, std=std)
@@ -159,17 +191,17 @@ def open_in_memory(model: Any, hints: KerasHints) -> Model:
     def values(variables: dict[str, Any]) -> Weights:
         return {name: np.array(own[name].numpy(), np.float32) for name in variables}
 
-    adopted = adopt(parsed, values, hints)
-    data, count = hints.data(), len(adopted.card.classes)
+    converted = convert(parsed, values, dataclasses.replace(hints, in_memory=True))
+    data, count = hints.data(), len(converted.card.classes)
     if hints.purpose == "train" and data and len(data.classes) != count:
         raise InputError(
             f"The Keras model has {count:,} classes, and the data has {len(data.classes):,}.",
             f"End it in Dense({len(data.classes)}).",
         )
-    return adopted
+    return converted
 
 
-def _parsed(model: Any) -> Parsed:
+def _parsed(model: Any) -> ParsedModel:
     if type(model).__module__.startswith("tf_keras"):
         raise InputError(
             "This is a Keras 2 model, which cannot run on JAX.",
@@ -185,7 +217,7 @@ def _parsed(model: Any) -> Parsed:
     return parse(config, "The Keras model", renumber=True)
 
 
-def _variables(model: Any, parsed: Parsed) -> dict[str, Any]:
+def _variables(model: Any, parsed: ParsedModel) -> dict[str, Any]:
     found = {}
     for name, origin in parsed.origins.items():
         found[name] = model
@@ -196,7 +228,9 @@ def _variables(model: Any, parsed: Parsed) -> dict[str, Any]:
 
 def write_back(model: Any, trained: Model) -> None:
     """`trained` has its classes in the order of the model's outputs."""
-    parsed, values = _parsed(model), trained.params | trained.state
+    parsed, card, values = _parsed(model), trained.card, trained.params | trained.state
+    if classifier := card.options["classifier"]:
+        values = scale_output(values, classifier, card.value_std, card.value_mean)
     own = {
         name: variable
         for name, variable in _variables(model, parsed).items()

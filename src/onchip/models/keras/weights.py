@@ -7,7 +7,7 @@ import numpy as np
 
 from onchip.core.errors import InputError
 from onchip.core.images import natural_key
-from onchip.models.keras.files import Stored
+from onchip.models.keras.files import KerasFile
 from onchip.models.keras.parse import Origin
 from onchip.runs.model import Weights
 
@@ -21,7 +21,7 @@ STACK_LEAVES = {
 }
 
 
-class Misfit(InputError):
+class WeightsMismatch(InputError):
     """The weights belong to another model."""
 
     def __init__(self, why: str) -> None:
@@ -31,7 +31,7 @@ class Misfit(InputError):
         )
 
 
-def for_graph(stored: Stored, origins: dict[str, Origin], variables: dict[str, Any]) -> Weights:
+def for_graph(stored: KerasFile, origins: dict[str, Origin], variables: dict[str, Any]) -> Weights:
     """Layers are matched by their order, as Keras does, since their names change between runs."""
     names: dict[str, list[str]] = {layer: [] for layer in origins}
     for name in variables:
@@ -60,18 +60,22 @@ def _outermost(origins: dict[str, Origin], names: dict[str, list[str]]) -> list[
 
 def _paired(wanted: list[list[str]], found: list[list[np.ndarray]], like: Weights) -> Weights:
     if len(wanted) != len(found):
-        raise Misfit(f"it has {len(wanted)} layers with weights, and the file has {len(found)}")
+        raise WeightsMismatch(
+            f"it has {len(wanted)} layers with weights, and the file has {len(found)}"
+        )
     weights: Weights = {}
     for names, arrays in zip(wanted, found, strict=True):
         expected, actual = [tuple(like[name].shape) for name in names], [a.shape for a in arrays]
         if expected != actual:
             layer = names[0].partition(".")[0]
-            raise Misfit(f"for {layer}, expected {expected!s:.200} and found {actual!s:.200}")
+            raise WeightsMismatch(
+                f"for {layer}, expected {expected!s:.200} and found {actual!s:.200}"
+            )
         weights |= zip(names, arrays, strict=True)
     return weights
 
 
-def by_kind(stored: Stored) -> dict[str, list[list[np.ndarray]]]:
+def by_kind(stored: KerasFile) -> dict[str, list[list[np.ndarray]]]:
     """The file's layers under the names of a stack's layer types, each type in order."""
     slots = stored.by_slot or {}
     layers = stored.in_order or [slots[slot] for slot in sorted(slots, key=natural_key)]
@@ -81,7 +85,7 @@ def by_kind(stored: Stored) -> dict[str, list[list[np.ndarray]]]:
     return kinds
 
 
-def for_stack(stored: Stored, shapes: tuple[Weights, Weights]) -> tuple[Weights, Weights]:
+def for_stack(stored: KerasFile, shapes: tuple[Weights, Weights]) -> tuple[Weights, Weights]:
     like, kinds = shapes[0] | shapes[1], by_kind(stored)
     layers = sorted({name.partition(".")[0] for name in like} - {"classifier"}, key=natural_key)
     weights = {name: np.ones((), np.float32) for name in like if name.endswith(".seen")}
@@ -90,5 +94,5 @@ def for_stack(stored: Stored, shapes: tuple[Weights, Weights]) -> tuple[Weights,
         own += ["classifier"] if kind == "dense" else []
         weights |= _paired([[f"{n}.{leaf}" for leaf in leaves] for n in own], kinds[kind], like)
     if missing := sorted(like.keys() - weights.keys()):
-        raise Misfit(f"the file has nothing for {missing[0]}")
+        raise WeightsMismatch(f"the file has nothing for {missing[0]}")
     return {n: weights[n] for n in shapes[0]}, {n: weights[n] for n in shapes[1]}

@@ -7,48 +7,60 @@ from typing import Any
 import numpy as np
 
 from onchip.core.errors import InputError
-from onchip.core.images import ImageClass, Preprocess
+from onchip.core.images import ImageClass, Preprocess, TaskName
 from onchip.core.notes import note
 from onchip.core.validation import from_dict
 from onchip.models.keras import KERAS, assume, layers, network
 from onchip.models.keras.assume import KerasHints
-from onchip.models.keras.graph import ONLY_IN_TRAINING, Graph, Layer, checked, refusal
-from onchip.models.keras.parse import Parsed, Shape
+from onchip.models.keras.graph import ONLY_IN_TRAINING, Graph, Layer, checked_config, unsupported
+from onchip.models.keras.parse import ParsedModel, Shape
 from onchip.runs.model import Head, Model, ModelCard, Weights
 
 HEADS = ("softmax", "log_softmax", "sigmoid")
 SHAPING = {"Identity", "Reshape", "Flatten", "Permute", "Resizing", "CenterCrop", "RandomCrop"}
-PASSIVE = ONLY_IN_TRAINING | SHAPING | {"ZeroPadding2D", "Cropping2D"}
+KEEP_SCALE = ONLY_IN_TRAINING | SHAPING | {"ZeroPadding2D", "Cropping2D"}
 """Layers that leave the scale of the pixels as it is."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Metadata:
-    """What an export says of itself."""
+    """What an export stores beside its layers. See `exporting.interface.metadata`."""
 
     format: int
     classes: tuple[ImageClass, ...]
     preprocess: Preprocess
+    task: TaskName = "single"
+    thresholds: tuple[float, ...] | None = None
+    value_mean: float = 0.0
+    value_std: float = 1.0
 
 
-def adopt(
-    parsed: Parsed,
+def convert(
+    parsed: ParsedModel,
     weights_for: Callable[[dict[str, Any]], Weights] | None,
     hints: KerasHints,
     metadata: dict[str, Any] | None = None,
 ) -> Model:
-    """`weights_for` gives values to the graph's variables; without it they are drawn afresh."""
+    """`weights_for` gives values to the graph's variables; without it they are initialised."""
     graph = parsed.graph
     own = from_dict(Metadata, metadata, "The file's metadata") if metadata else None
-    _tidy(graph, hints)
-    squashing = _remove_head(graph)
+    _clean_configs(graph, hints)
+    activation = _remove_head(graph)
     preprocess, layout = assume.geometry(
-        _sized(graph, parsed.shape) or input_shape(graph, hints), hints
+        _resized_shape(graph, parsed.shape) or input_shape(graph, hints), hints
     )
-    _take_images(graph, layout, preprocess)
+    _adapt_input(graph, layout, preprocess)
     built, result = layers.build(graph, preprocess.shape)
     variables = layers.variables(built)
-    head = _head(graph, result, squashing)
+    _find_classifier(graph, result)
+    data = hints.data() if hints.purpose == "train" else None
+    task = data.task if data else own.task if own else "single"
+    own = own and (
+        own if own.task == task else Metadata(format=1, classes=(), preprocess=own.preprocess)
+    )
+    head = _head(graph, result, activation) if task == "single" else "logits"
+    if task != "single":
+        _check_output(graph, result, activation, task, hints)
     if weights_for:
         weights = weights_for(variables)
     else:
@@ -56,48 +68,105 @@ def adopt(
     if own and not hints.pixels:
         preprocess = own.preprocess
     else:
-        mean, std = assume.scale(hints.pixels, *_likely_scale(graph, weights))
+        likely = _likely_scale(graph, weights)
+        if hints.teachable_machine and likely[0] == "0..1":
+            likely = "-1..1", "as Teachable Machine's models do"
+            preprocess = dataclasses.replace(preprocess, fit="crop", interpolation="bicubic")
+        mean, std = assume.scale(hints.pixels, *likely)
         preprocess = dataclasses.replace(preprocess, mean=mean, std=std)
     _fold_normalizations(graph, weights)
-    params, state = network.divided(graph, variables, weights)
+    params, state = network.split_weights(graph, variables, weights)
     if not params and hints.purpose == "train":
         raise InputError("Every layer of the Keras model is frozen.", "Pass --fine-tune.")
     if hints.pixels == "caffe":
-        state |= _put_blue_first(graph)
+        state |= _swap_to_bgr(graph)
     count = 2 if head == "sigmoid" else result[0]
+    if data and task == "number":
+        classes = data.classes if count == 1 and not activation else ()  # Else a new last layer.
+    elif own and own.classes and hints.classes is None:
+        classes = own.classes
+    else:
+        classes = assume.classes(count, hints)
     card = ModelCard(
         architecture=KERAS,
         options=graph.options(),
         head=head,
-        classes=own.classes if own and hints.classes is None else assume.classes(count, hints),
+        classes=classes,
         preprocess=preprocess,
+        task=task,
+        thresholds=own.thresholds if own else None,
     )
-    return Model(card, params, state)
+    model = Model(card, params, state)
+    if task != "number" or not graph.classifier:
+        return model
+    if data:
+        values = data.splits.get("train", next(iter(data.splits.values()))).labels
+        return _standardised(
+            model, graph.classifier, float(values.mean()), float(values.std()) or 1
+        )
+    assert own
+    return _standardised(model, graph.classifier, own.value_mean, own.value_std)
+
+
+def _check_output(
+    graph: Graph, result: tuple[int, ...], activation: str | None, task: str, hints: KerasHints
+) -> None:
+    """For several labels or a number. Only a file's last activation can be replaced."""
+    wanted = "sigmoid" if task == "multi" else None
+    inside = any(_reaches_the_end(graph, name) for name in ("softmax", "sigmoid"))
+    unscalable = task == "number" and hints.purpose == "train" and not graph.classifier
+    differs = activation not in (None, wanted)
+    if inside or unscalable or (hints.in_memory and (differs or (not wanted and result != (1,)))):
+        raise InputError(
+            f"The last layer of the Keras model does not suit --task {task}.",
+            'End it in Dense(LABELS, activation="sigmoid").' if wanted else "End it in Dense(1).",
+        )
+    if differs:
+        note(f"The model's last {activation} does not suit --task {task}, and is removed.")
+
+
+def _standardised(model: Model, classifier: str, mean: float, std: float) -> Model:
+    """A model that gives a number in the user's units, as one that gives it standardised.
+
+    Keras starts a bias at zero. Such a layer is untrained, and better left to start near the mean.
+    """
+    params = model.params
+    if params[f"{classifier}.bias"].any():
+        params = scale_output(params, classifier, 1 / std, -mean / std)
+    card = dataclasses.replace(model.card, value_mean=mean, value_std=std)
+    return Model(card, params, model.state)
+
+
+def scale_output(weights: Weights, classifier: str, scale: float, offset: float) -> Weights:
+    """`weights` with the last Dense layer's result multiplied by `scale`, and `offset` added."""
+    kernel, bias = f"{classifier}.kernel", f"{classifier}.bias"
+    changed = {kernel: weights[kernel] * scale, bias: weights[bias] * scale + offset}
+    return weights | {name: np.asarray(array, np.float32) for name, array in changed.items()}
 
 
 def input_shape(graph: Graph, hints: KerasHints) -> tuple[int, ...]:
     """For a Sequential that has no input yet: the data's images, flat if it starts with Dense."""
     if (shape := hints.image_shape()) is None:
         raise InputError("The model does not say what size it takes.", "Start it with keras.Input.")
-    flat = _first(graph, ONLY_IN_TRAINING | {"Rescaling"})[1].kind == "Dense"
+    flat = _first_layer(graph, ONLY_IN_TRAINING | {"Rescaling"})[1].kind == "Dense"
     return (int(np.prod(shape)),) if flat else shape
 
 
-def _sized(graph: Graph, shape: Shape | None) -> Shape | None:
+def _resized_shape(graph: Graph, shape: Shape | None) -> Shape | None:
     """A model that takes any size, and resizes it, is best given that size at once."""
-    layer = _first(graph, ONLY_IN_TRAINING | {"Rescaling"})[1]
+    layer = _first_layer(graph, ONLY_IN_TRAINING | {"Rescaling"})[1]
     sides = layer.config.get("height"), layer.config.get("width")
     free = shape is not None and shape[:2] == (None, None) and layer.kind == "Resizing"
     return (*sides, *shape[2:]) if shape and free and set(map(type, sides)) == {int} else shape
 
 
-def _first(graph: Graph, passing: frozenset[str] | set[str]) -> tuple[str, Layer]:
+def _first_layer(graph: Graph, passing: frozenset[str] | set[str]) -> tuple[str, Layer]:
     names = [call.layer for call in graph.calls]
     name = next((name for name in names if graph.layers[name].kind not in passing), names[0])
     return name, graph.layers[name]
 
 
-def _tidy(graph: Graph, hints: KerasHints) -> None:
+def _clean_configs(graph: Graph, hints: KerasHints) -> None:
     constrained = False
     for name, layer in graph.layers.items():
         config = {key: value for key, value in layer.config.items() if "constraint" not in key}
@@ -105,13 +174,13 @@ def _tidy(graph: Graph, hints: KerasHints) -> None:
         # BatchNorm stays frozen, as Keras's own guide to fine-tuning advises.
         if hints.unfreeze and layer.kind != "BatchNormalization":
             config["trainable"] = True
-        graph.layers[name] = layers.modernised(name, Layer(layer.kind, config))
+        graph.layers[name] = layers.to_keras_3(name, Layer(layer.kind, config))
     if constrained and hints.purpose == "train":
         note("The model's weight constraints, such as MaxNorm, are not applied in training.")
 
 
 def _remove_head(graph: Graph) -> str | None:
-    """Take off a last softmax or sigmoid, so that the loss is computed from exact logits."""
+    """Remove a last softmax or sigmoid, so that the loss is computed from exact logits."""
     last = graph.calls[-1]
     layer = graph.layers[last.layer]
     name = "softmax" if layer.kind == "Softmax" else layer.config.get("activation")
@@ -129,7 +198,7 @@ def _is_shared(graph: Graph) -> bool:
     return any(call.layer == graph.calls[-1].layer for call in graph.calls[:-1])
 
 
-def _head(graph: Graph, result: tuple[int, ...], squashing: str | None) -> Head:
+def _find_classifier(graph: Graph, result: tuple[int, ...]) -> None:
     if len(result) != 1:
         raise InputError(
             f"The model gives an output of shape {result}, not a score for each class.",
@@ -142,22 +211,25 @@ def _head(graph: Graph, result: tuple[int, ...], squashing: str | None) -> Head:
     )
     if layer.kind == "Dense" and plain and layer.trainable and not _is_shared(graph):
         graph.classifier = name
+
+
+def _head(graph: Graph, result: tuple[int, ...], activation: str | None) -> Head:
     if result == (1,):
         if _reaches_the_end(graph, "sigmoid"):
             raise InputError("Other layers follow the model's sigmoid.", "Make it the last one.")
-        if squashing in ("softmax", "log_softmax"):
+        if activation in ("softmax", "log_softmax"):
             raise InputError(
                 "A softmax over one output is always 1.", "End the model in a sigmoid."
             )
         return "sigmoid"
-    if squashing == "sigmoid":
+    if activation == "sigmoid":
         note("The model's sigmoids are read as one softmax: the same answers, other confidences.")
-    return "softmax" if not squashing and _reaches_the_end(graph, "softmax") else "logits"
+    return "softmax" if not activation and _reaches_the_end(graph, "softmax") else "logits"
 
 
 def _reaches_the_end(graph: Graph, activation: str) -> bool:
     """Whether it reaches the result through nothing but reshaping and averaging."""
-    carrying = PASSIVE | {"Average", "GlobalAveragePooling2D"}
+    carrying = KEEP_SCALE | {"Average", "GlobalAveragePooling2D"}
     probabilities: set[str] = set()
     for call in graph.calls:
         layer = graph.layers[call.layer]
@@ -167,7 +239,7 @@ def _reaches_the_end(graph: Graph, activation: str) -> bool:
     return graph.calls[-1].output in probabilities
 
 
-def _take_images(graph: Graph, layout: assume.Layout, preprocess: Preprocess) -> None:
+def _adapt_input(graph: Graph, layout: assume.Layout, preprocess: Preprocess) -> None:
     if layout == "flat":
         graph.prepend("Flatten", "onchip_flatten")
     elif layout == "rows":
@@ -177,7 +249,7 @@ def _take_images(graph: Graph, layout: assume.Layout, preprocess: Preprocess) ->
 
 
 def _likely_scale(graph: Graph, weights: Weights) -> tuple[str, str]:
-    name, layer = _first(graph, PASSIVE)
+    name, layer = _first_layer(graph, KEEP_SCALE)
     if layer.kind == "Rescaling" and np.abs(layer.config["scale"]).max() < 0.1:
         return "0..255", "since it rescales them itself"
     means = (
@@ -191,12 +263,12 @@ def _likely_scale(graph: Graph, weights: Weights) -> tuple[str, str]:
 
 
 def _fold_normalizations(graph: Graph, weights: Weights) -> None:
-    """Keras's Normalization keeps values outside its weights. A Rescaling does the same sums."""
+    """Keras's Normalization keeps values outside its weights. A Rescaling computes the same."""
     for name, layer in graph.layers.items():
         if layer.kind != "Normalization":
             continue
         if layer.config.get("axis") not in (None, -1, 3, []) or layer.config.get("invert"):
-            raise refusal("a Normalization that is inverted or not over the channels")
+            raise unsupported("a Normalization that is inverted or not over the channels")
         mean, variance = (
             np.asarray(weights.pop(f"{name}.{key}", layer.config.get(key)), float)
             for key in ("mean", "variance")
@@ -204,10 +276,10 @@ def _fold_normalizations(graph: Graph, weights: Weights) -> None:
         weights.pop(f"{name}.count", None)
         scale = 1 / np.maximum(np.sqrt(np.abs(variance)), 1e-7)
         settings = {"scale": scale.tolist(), "offset": (-mean * scale).tolist()}
-        graph.layers[name] = Layer("Rescaling", checked("Rescaling", settings))
+        graph.layers[name] = Layer("Rescaling", checked_config("Rescaling", settings))
 
 
-def _put_blue_first(graph: Graph) -> Weights:
+def _swap_to_bgr(graph: Graph) -> Weights:
     swap = np.eye(3, dtype=np.float32)[::-1]
     name = graph.prepend(
         "Conv2D",

@@ -1,0 +1,76 @@
+"""The example page gives the answers of `predict` under onnxruntime-web."""
+
+import functools
+import http.server
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from small_models import CLASSES, stored
+
+import onchip
+from onchip.core.images import ImageClass
+from onchip.exporting.verify import probes
+
+pytest.importorskip("onnxruntime")
+playwright = pytest.importorskip("playwright.sync_api")
+pytestmark = pytest.mark.slow
+
+PAGE = Path(__file__).parents[2] / "examples" / "browser.html"
+NEEDED = ("ort.wasm.min.js", "ort-wasm-simd-threaded.mjs", "ort-wasm-simd-threaded.wasm")
+
+
+@pytest.fixture
+def site(tmp_path):
+    """The address of `tmp_path`, which holds the page and the runtime."""
+    if not (shutil.which("chromium") and shutil.which("npm")):
+        pytest.skip("needs chromium and npm")
+    command = [
+        "npm",
+        "pack",
+        "onnxruntime-web",
+        "--prefer-offline",
+        "--fetch-retries=0",
+        "--fetch-timeout=60000",
+        "--silent",
+    ]
+    packed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    if packed.returncode:
+        pytest.skip("npm could not download onnxruntime-web")
+    (package := tmp_path / "node_modules" / "onnxruntime-web").mkdir(parents=True)
+    members = [f"package/dist/{name}" for name in NEEDED]
+    archive = tmp_path / packed.stdout.strip()
+    subprocess.run(
+        ["tar", "xzf", archive, "--strip-components=1", *members], cwd=package, check=True
+    )
+    shutil.copy(PAGE, tmp_path)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_the_example_page_agrees_with_predict(site, tmp_path):
+    classes = (*CLASSES[1:], ImageClass.of('<b>{"format": 1}'))
+    model = stored(tmp_path, "mobilenetv3", classes=classes)
+    onchip.export(model, out=tmp_path / "model.onnx", any_size=True)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # Stored on its side.
+    Image.fromarray(np.uint8(probes((19, 23, 3))[2])).save(photo := tmp_path / "a.jpg", exif=exif)
+    (wanted,) = onchip.predict(model, photo, device="cpu", top=3)["predictions"]
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(f"{site}/{PAGE.name}")
+        page.get_by_text("Choose a photo.").wait_for(timeout=120_000)
+        page.set_input_files("input", photo)
+        page.get_by_text("Done.").wait_for()
+        shown = dict(text.rsplit(": ", 1) for text in page.locator("li").all_inner_texts())
+        page.set_input_files("input", PAGE)
+        page.get_by_text("could not be decoded").wait_for()
+    found = {label: float(text) for label, text in shown.items()}
+    assert found == pytest.approx({c["label"]: c["confidence"] for c in wanted["top"]}, abs=0.005)
