@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import gc
-import importlib.util
 import io
 import os
 import sys
@@ -13,7 +12,20 @@ from typing import Annotated
 import typer
 
 import onchip
-from onchip.cli import bench, check, doctor, export, inference, plan, report, tpu, train
+from onchip.cli import (
+    bench,
+    cache,
+    check,
+    doctor,
+    export,
+    inference,
+    plan,
+    report,
+    review,
+    serve,
+    tpu,
+    train,
+)
 from onchip.core.allocator import keep_large_blocks
 from onchip.core.errors import Interrupted, OnchipError
 from onchip.core.notes import say
@@ -31,7 +43,9 @@ for command in (
     train.train,
     inference.eval,
     inference.predict,
+    serve.serve,
     check.check,
+    review.review,
     doctor.doctor,
     plan.plan,
     bench.bench,
@@ -40,11 +54,9 @@ for command in (
     report.board,
     export.export,
     train.recipe,
+    cache.cache,
 ):
     app.command()(command)
-for name in ("review", "serve", "cache"):
-    if importlib.util.find_spec(f"onchip.cli.{name}"):
-        app.command()(getattr(importlib.import_module(f"onchip.cli.{name}"), name))
 app.add_typer(tpu.tpu, name="tpu")
 
 

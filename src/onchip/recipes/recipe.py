@@ -64,6 +64,7 @@ class Schedule:
 class Loss:
     label_smoothing: float = 0.0
     l2: float = 0.0
+    tune_l2: bool = False
     l2_on: tuple[str, ...] = ("*.kernel",)
     auxiliary: float = 0.0
     balance: bool = False
@@ -78,6 +79,7 @@ class Loss:
 class Phase:
     inputs: Literal["pixels", "features"] = "pixels"
     trainable: tuple[str, ...] = ("*",)
+    solve: bool = False
     frozen_statistics: bool = False
     on_cpu: bool = True
     epochs: float | None = None
@@ -100,6 +102,8 @@ class Phase:
                 require(0 < value <= MAX_STEPS, name, value, f"above 0, up to {MAX_STEPS:,}")
         size = self.batch_size
         require(1 <= size <= MAX_BATCH, "the batch size", size, f"from 1 to {MAX_BATCH:,}")
+        if self.inputs != "features" and (self.solve or self.loss.tune_l2):
+            raise InputError('solve and tune_l2 need inputs = "features".', "Leave them out.")
         _require_fraction("ema_decay", self.ema_decay)
 
 

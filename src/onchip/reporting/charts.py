@@ -89,7 +89,7 @@ def chart(
     keys = (Markup('<span class="key s{}">{}</span>').format(*line[:2]) for line in drawn)
     return Markup(
         '<figure class="curve"><figcaption><h3>{0}</h3>{1}</figcaption>'
-        '<svg viewBox="0 0 {2} {3}" role="img" aria-label="{0} by step">{4}</svg></figure>'
+        '<svg viewBox="0 0 {2} {3}" role="img" aria-label="{0}">{4}</svg></figure>'
     ).format(
         title + " (log scale)" * log, Markup().join(keys), WIDTH, HEIGHT, Markup().join(shapes)
     )

@@ -19,7 +19,12 @@ FREE_FLOPS, FLOPS_A_SECOND = 3e10, 1e9
 
 
 def gather(
-    setup: TrainSetup, model: Model, result: EvalResult, visualizer: Visualizer, seconds: float
+    setup: TrainSetup,
+    model: Model,
+    result: EvalResult,
+    visualizer: Visualizer,
+    seconds: float,
+    suspects: list[dict[str, Any]],
 ) -> dict[str, Any]:
     """The content of `report.json`, for a run that has taken `seconds`."""
     task, train, scored = (
@@ -53,6 +58,15 @@ def gather(
         "also_in_train": int(np.isin(scored.ids(), train.ids()).sum()),
         "samples": cards(_spread(np.flatnonzero(result.scored), result.labels)),
         "mistakes": mistakes,
+        "suspects": [
+            {
+                **suspect,
+                "image": _url(
+                    setup.plain_stores[suspect["split"]].read(np.array([suspect["row"]])).pixels[0]
+                ),
+            }
+            for suspect in suspects
+        ],
         "heat": "gradient" if visualizer.by_gradient else "activation map",
     }
 

@@ -35,6 +35,7 @@ def report_page(run: RunFolder, record: RunRecord) -> bytes:
         result_line=summary.result_line(record),
         receipt=[*summary.result_rows(record), *summary.receipt_rows(record)],
         curves=_curves(list(run.metrics()), record["settings"]["phase"]),
+        learning_curve=_learning_curve(record),
         time=_time(record["timing"] or {}),
         evidence=evidence,
         confusion=Confusion(shown["confusion"], record["classes"]) if single else None,
@@ -103,6 +104,16 @@ def _curves(rows: Sequence[dict[str, Any]], phases: Sequence[PhaseRecord]) -> li
         speed = lines("images_per_s")[:1]
         drawn.append(chart("Images a second, mean so far", speed, _short, from_zero=True))
     return [figure for figure in drawn if figure]
+
+
+def _learning_curve(record: RunRecord) -> Markup:
+    checked = record.get("cross_validation")
+    if not checked or len(points := checked["learning_curve"]) < 2:
+        return Markup()
+    name = main_metric(checked)
+    line = Line("cross-validated", [p["images"] for p in points], [p["score"] for p in points])
+    label = (lambda share: f"{100 * share:g}%") if name == "accuracy" else "{:,g}".format
+    return chart(f"{METRIC_NAMES[name]} by training images", [line], label)
 
 
 def _short(number: float) -> str:

@@ -52,6 +52,21 @@ def result_rows(record: RunRecord) -> list[tuple[str, str]]:
             rows.append((name, f"{score_line(scores)}, {cost}"))
         if not teacher["unlabelled"]:
             rows.append(("Advice", NO_UNLABELLED))
+    if result and (checked := record.get("cross_validation")):
+        frozen = all(phase["inputs"] == "features" for phase in record["settings"]["phase"])
+        if not record["data"]["test"]:
+            how = f"by {checked['folds']}-fold cross-validation over {checked['count']:,} images"
+            rows.append(
+                (
+                    "All images",
+                    f"{score_line(checked)} {how}{'' if frozen else ', before fine-tuning'}.",
+                )
+            )
+        if checked["advice"]:
+            rows.append(("Advice", " ".join(checked["advice"])))
+        if count := checked["suspect_count"]:
+            disputed = f"Cross-validation disagrees with {count:,} of {checked['count']:,} labels."
+            rows.append(("Labels", f"{disputed} `onchip review` ranks those most likely wrong."))
     return rows
 
 

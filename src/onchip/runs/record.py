@@ -155,6 +155,20 @@ class TeacherRecord(TypedDict):
     student: NotRequired[SizeAndSpeed]
 
 
+class CurvePoint(TypedDict):
+    images: int
+    score: float
+
+
+class CrossValidation(Scores):
+    """Of a classifier on frozen features, over all images outside a test split."""
+
+    folds: int
+    learning_curve: list[CurvePoint]
+    advice: list[str]
+    suspect_count: int
+
+
 class RunRecord(TypedDict):
     format: NotRequired[int]
     task: NotRequired[TaskName]
@@ -178,6 +192,8 @@ class RunRecord(TypedDict):
     recipe_file: NotRequired[dict[str, Any] | None]
     imported: NotRequired[dict[str, Any] | None]
     """The card of a model as it came from Keras."""
+    fixes: NotRequired[dict[str, Any] | None]
+    cross_validation: NotRequired[CrossValidation | None]
     teacher: NotRequired[TeacherRecord | None]
     schedule_fixed: NotRequired[bool]
     """Whether `settings` has the length that --minutes chose."""

@@ -74,6 +74,8 @@ class Task(abc.ABC):
     """Whether a crop could remove what the label is about."""
     always_calibrate: ClassVar[bool] = False
     """Whether answers depend on `calibrate`, so that it runs whatever the recipe says."""
+    tune_l2: ClassVar[bool] = False
+    """Whether a classifier on features needs its penalty chosen from the data."""
 
     def __init__(self, card: ModelCard) -> None:
         self.card = card

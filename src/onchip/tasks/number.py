@@ -24,7 +24,7 @@ class Number(Task):
 
     metric = step_metric = "mae"
     columns = ("value", "truth", "error")
-    whole_image = True
+    whole_image = tune_l2 = True
 
     @staticmethod
     def adapt(augment: Augmentation) -> Augmentation:

@@ -113,15 +113,6 @@ class SingleLabel(Task):
         true = self.card.classes[label]
         return {"truth": true.name, "correct": true.id == answer["id"]}
 
-    def prediction(self, result: EvalResult, row: int) -> dict[str, Any]:
-        predicted = self.card.classes[result.predicted[row]]
-        answer = {
-            "label": predicted.name,
-            "confidence": float(result.confidence[row]),
-            "id": predicted.id,
-        }
-        return answer | self.truth(answer, result.labels[row])
-
     def describe(self, answer: Answer) -> str:
         return f"{answer['label']} {answer['confidence']:.0%}"
 

@@ -1,6 +1,7 @@
 """`--minutes`: times the last phase's steps, and works out how many of them fit."""
 
 import contextlib
+import dataclasses
 import itertools
 import time
 from collections.abc import Iterator
@@ -8,10 +9,16 @@ from typing import Any
 
 import jax
 
-from onchip.data.batches import prefetch
+from onchip.core import notes
+from onchip.core.progress import waiting
+from onchip.core.validation import to_dict
+from onchip.data.batches import prefetch, to_host
+from onchip.recipes.recipe import MAX_STEPS
 from onchip.training.context import TrainContext
+from onchip.training.recorder import RunRecorder
 from onchip.training.result import MIN_REFERENCE_IMAGES
-from onchip.training.setup import PhaseSetup
+from onchip.training.schedule import PhaseSchedule
+from onchip.training.setup import PhaseSetup, TrainSetup
 from onchip.training.step import State, StepInputs
 
 TRIAL_SHARE, MAX_TRIAL_S = 0.05, 15.0
@@ -24,10 +31,55 @@ UNTIMED_SHARE = 0.02
 MIN_FINE_TUNING_S = 20.0
 
 
-def too_short_for_a_phase(seconds_left: float, context: TrainContext) -> bool:
-    """Whether compiling one more phase would leave no time to train it. All hosts agree."""
-    needed = MIN_FINE_TUNING_S + 2 * context.clock.spent()["compile"]
-    return any(context.group.gather(seconds_left < needed))
+@dataclasses.dataclass(frozen=True)
+class TimeBudget:
+    """Fixes the length of the run's last phase once, and stores it, so that a resume repeats it."""
+
+    setup: TrainSetup
+    context: TrainContext
+    recorder: RunRecorder | None
+
+    def decides(self, schedule: PhaseSchedule) -> bool:
+        """Whether this phase's length is still to be fixed."""
+        wanted = self.setup.config.minutes and schedule.phase.inputs == "pixels"
+        unfixed = self.recorder and not self.recorder.record.get("schedule_fixed")
+        return bool(wanted and unfixed and schedule is self.setup.schedules[-1])
+
+    def leaves_out(self, schedule: PhaseSchedule) -> bool:
+        """Drop a last phase that follows others, if compiling it would use up the time."""
+        if not (self.decides(schedule) and schedule.first):
+            return False
+        needed = MIN_FINE_TUNING_S + 2 * self.context.clock.spent()["compile"]
+        if not any(self.context.group.gather(self._seconds_left() < needed)):
+            return False
+        notes.note("--minutes leaves too little time for the last phase, so it is left out.")
+        self.setup.schedules.pop()
+        self._store_schedule()
+        return True
+
+    def set_length(self, phase: PhaseSetup, programs: dict[int, Any], state: State) -> State:
+        """Give `phase` as many steps as fit. Timing them uses up `state`, so a copy is returned."""
+        with self.context.clock.doing("startup"), waiting("timing the steps"):
+            copy = to_host(state)
+            steps = steps_that_fit(phase, programs, state, self._seconds_left(), self.context)
+        phase.set_length(max(1, steps))
+        self._store_schedule()
+        if steps < 1:
+            notes.warn("--minutes is used up before training starts, so it takes only one step.")
+        else:
+            epochs = phase.schedule.epoch(phase.schedule.first + steps)
+            notes.note(f"--minutes allows {steps:,} steps, which are {epochs:,.1f} epochs.")
+        return copy
+
+    def _seconds_left(self) -> float:
+        assert self.recorder and self.setup.config.minutes
+        return 60 * self.setup.config.minutes - self.recorder.seconds()
+
+    def _store_schedule(self) -> None:
+        assert self.recorder
+        phases = tuple(schedule.phase for schedule in self.setup.schedules)
+        settings = to_dict(dataclasses.replace(self.setup.recipe, phase=phases))
+        self.recorder.update(settings=settings, schedule_fixed=True)
 
 
 def steps_that_fit(
@@ -72,7 +124,7 @@ def steps_that_fit(
     compile_share = REPORT_COMPILE_SHARE * (2 if setup.distillation else 1)
     reserve = per_image * last_images + REPORT_S + compile_share * context.clock.spent()["compile"]
     left = (deadline - time.perf_counter() - reserve) * (1 - UNTIMED_SHARE)
-    return min(context.group.gather(int(left / per_step)))
+    return min(*context.group.gather(int(left / per_step)), MAX_STEPS - schedule.first)
 
 
 def _inputs(phase: PhaseSetup) -> Any:

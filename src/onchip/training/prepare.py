@@ -8,31 +8,34 @@ from typing import Any
 import numpy as np
 
 from onchip.config import IN_MEMORY, TrainConfig
-from onchip.core.errors import InputError, suggest
+from onchip.core.errors import InputError
 from onchip.core.files import cache_root
 from onchip.core.images import Preprocess
 from onchip.core.notes import note, say, warn
-from onchip.core.text import first_few
 from onchip.core.validation import from_dict
 from onchip.data.dataset import Dataset
+from onchip.data.fixes import apply_fixes
 from onchip.data.prepare import Prepared, prepare
 from onchip.data.sources import open_data
 from onchip.hardware.target import Target
-from onchip.models.keras import KERAS, is_keras_model
-from onchip.models.keras.assume import KerasHints
-from onchip.models.loading import FLAX, LoadedModel, load_model, refuse_hints, with_classes
-from onchip.models.registry import ARCHITECTURES
+from onchip.models.keras import KERAS
+from onchip.models.loading import FLAX, LoadedModel, load_model
 from onchip.recipes import load, resolve
 from onchip.recipes.recipe import Input, ModelChoice, Recipe
-from onchip.runs.model import Model, ModelCard
 from onchip.runs.record import RunRecord
-from onchip.tasks import TASKS, task_of
+from onchip.tasks import TASKS
 from onchip.training.context import Clock
 from onchip.training.distill import (
     build_distillation,
     held_out_ids,
     load_teacher,
     with_teachers_settings,
+)
+from onchip.training.init_model import (
+    load_init_model,
+    starting_model,
+    warn_of_dropped_classes,
+    with_options,
 )
 from onchip.training.setup import TrainSetup
 
@@ -64,12 +67,17 @@ def build_setup(
     if teacher := load_teacher(config):
         config = with_teachers_settings(config, teacher)
 
+    fixes: dict[str, Any] = {}
+
     @functools.cache
     def data() -> Dataset:
         with clock.doing("data"):
-            return _open(config.data, config)
+            dataset = _open(config.data, config)
+            if config.fixes is not None:
+                dataset, fixes["applied"] = apply_fixes(dataset, config.fixes)
+            return dataset
 
-    init_model, dataset = _load_init_model(config, data, earlier), data()
+    init_model, dataset = load_init_model(config, data, earlier), data()
     if earlier:
         name, recipe = earlier["recipe"], from_dict(Recipe, earlier["settings"], "run.json")
         target = _devices_that_divide(target, recipe, config.accumulate)
@@ -78,7 +86,7 @@ def build_setup(
         recipe = _for_task(load.load(config.recipe or name), dataset, config)
         recipe = _resolve(recipe, config, init_model, target)
     if recipe.model.pretrained and not init_model:
-        init_model = load_model(recipe.model.pretrained)
+        init_model = with_options(load_model(recipe.model.pretrained), recipe.model.options)
     inherited = init_model.model.card.preprocess if init_model else None
     if inherited and TASKS[dataset.task].whole_image:
         inherited = dataclasses.replace(inherited, fit="squash", crop_fraction=1.0)
@@ -95,9 +103,9 @@ def build_setup(
             prepared, distillation = build_distillation(
                 teacher, prepared, preprocess, crops, config
             )
-    card, start = _model(recipe, prepared, preprocess, init_model)
+    card, start = starting_model(recipe, prepared, preprocess, init_model)
     if init_model and not config.from_scratch:
-        _warn_of_dropped_classes(init_model, card, config)
+        warn_of_dropped_classes(init_model, card, config)
     setup = TrainSetup(
         config=config,
         recipe_name=name,
@@ -108,6 +116,7 @@ def build_setup(
         init_model=init_model,
         start=None if config.from_scratch else start,
         distillation=distillation,
+        fixes=fixes.get("applied"),
     )
     if any(phase.inputs == "features" for phase in recipe.phase):
         with clock.doing("data"):
@@ -129,50 +138,15 @@ def _open(data: Any, config: TrainConfig, task: str | None = None) -> Dataset:
     )
 
 
-def _load_init_model(
-    config: TrainConfig, data: Callable[[], Dataset], earlier: RunRecord | None = None
-) -> LoadedModel | None:
-    """The weights that --model names, if it names any.
-
-    A resumed run that came from Keras gets the card alone: its checkpoint has the weights.
-    """
-    if earlier and earlier.get("imported"):
-        card = from_dict(ModelCard, earlier["imported"], "run.json: imported")
-        return LoadedModel(Model(card, {}, {}), imported=True)
-    hints = KerasHints(
-        pixels=config.pixels,
-        classes=config.model_classes,
-        config=config.model_config,
-        purpose="train",
-        data=data,
-        recipe=config.recipe if isinstance(config.recipe, str) else None,
-        size=config.image_size,
-        unfreeze=bool(config.fine_tune or config.from_scratch),
-        seed=config.seed or 0,
-    )
-    name = config.model_name
-    if is_keras_model(config.model):
-        return load_model(config.model, hints)
-    if name is None or name == IN_MEMORY or name in ARCHITECTURES:
-        refuse_hints(hints, "this one")
-        return None
-    try:
-        return load_model(name, hints)
-    except InputError as error:
-        if not name.replace("-", "_").isidentifier() or f"{name} does not exist" not in error.cause:
-            raise
-        raise InputError(f"There is no model {name!r}.", suggest(name, ARCHITECTURES)) from None
-
-
 def with_imported_weights(setup: TrainSetup) -> TrainSetup:
     """Read a Keras model again, for a resumed run that was stopped before its first checkpoint."""
     if not (setup.start and setup.init_model and setup.init_model.imported):
         return setup
     config, card = setup.config, setup.card
-    if (loaded := _load_init_model(config, lambda: _open(config.data, config))) is None:
+    if (loaded := load_init_model(config, lambda: _open(config.data, config))) is None:
         raise InputError("The run has no checkpoint yet.", "Pass its Keras model again as model=.")
     return dataclasses.replace(
-        setup, start=_model(setup.recipe, setup.data, card.preprocess, loaded)[1]
+        setup, start=starting_model(setup.recipe, setup.data, card.preprocess, loaded)[1]
     )
 
 
@@ -207,7 +181,20 @@ def _for_task(recipe: Recipe, dataset: Dataset, config: TrainConfig) -> Recipe:
     if config.recipe_values is not None or not task.whole_image:
         return recipe
     whole = dataclasses.replace(recipe.input, fit="squash", crop_fraction=1.0)
-    return dataclasses.replace(recipe, input=whole, augment=task.adapt(recipe.augment))
+    # A few hundred steps suit a softmax. Biases for rare labels, and a regression, need more.
+    phases = tuple(
+        dataclasses.replace(
+            phase,
+            solve=True,
+            loss=dataclasses.replace(phase.loss, tune_l2=phase.loss.tune_l2 or task.tune_l2),
+        )
+        if phase.inputs == "features"
+        else phase
+        for phase in recipe.phase
+    )
+    return dataclasses.replace(
+        recipe, input=whole, augment=task.adapt(recipe.augment), phase=phases
+    )
 
 
 def _resolve(
@@ -297,51 +284,6 @@ def _prepare(
         cache=config.cache,
         hold_out=hold_out,
     )
-
-
-def _model(
-    recipe: Recipe, data: Prepared, preprocess: Preprocess, init_model: LoadedModel | None
-) -> tuple[ModelCard, Model | None]:
-    """The run's card, and the weights to start from if there are any."""
-    classes, labels = data.classes, data.stores["train"].labels
-    if not init_model:
-        choice, two_classes = recipe.model, data.task == "single" and len(classes) == 2
-        card = ModelCard(
-            architecture=str(choice.architecture),
-            options=choice.options,
-            head=choice.two_class_head if two_classes else "logits",
-            classes=classes,
-            preprocess=preprocess,
-            task=data.task,
-        )
-        return task_of(card).fit_card(labels), None
-    old = init_model.model
-    card = dataclasses.replace(old.card, preprocess=preprocess, temperature=1.0, thresholds=None)
-    if card.task != data.task:  # Its classifier's outputs mean something else, so none is kept.
-        head = "logits" if card.architecture != KERAS else card.head
-        card = dataclasses.replace(card, task=data.task, classes=(), head=head)
-    start = with_classes(Model(card, old.params, old.state), classes, recipe.seed)
-    if start.card.classes != card.classes:
-        start = dataclasses.replace(start, card=task_of(start.card).fit_card(labels))
-    return start.card, start
-
-
-def _warn_of_dropped_classes(init_model: LoadedModel, card: ModelCard, config: TrainConfig) -> None:
-    old, kept = init_model.model.card, {label.id for label in card.classes}
-    dropped = [label.name for label in old.classes if label.id not in kept]
-    # Pretrained weights are expected to lose their classes, of which the data then has none.
-    if (
-        dropped
-        and old.task == card.task != "number"
-        and (init_model.run or len(dropped) < len(old.classes) < 1000)
-    ):
-        source = f" ({init_model.run.record()['data']['source']})" if init_model.run else ""
-        warn(
-            f"The new model will not know {len(dropped):,} of the {len(old.classes):,} classes of "
-            f"{config.model_name or 'the given model'}, because the data has no images of them: "
-            f"{first_few(dropped)}. The result does not count them. To keep them, add their "
-            f"images from the earlier data{source} to this data."
-        )
 
 
 def _explain_unused_flags(setup: TrainSetup) -> None:

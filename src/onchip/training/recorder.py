@@ -55,6 +55,7 @@ def new_record(setup: TrainSetup) -> RunRecord:
         "classes": [label.name for label in setup.card.classes],
         "model": describe_model(setup),
         "imported": imported.stored() if imported else None,
+        "fixes": setup.fixes,
         "teacher": cast(Any, setup.distillation.record) if setup.distillation else None,
         "notes": [],
         "arguments": setup.config.arguments,

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,6 +51,8 @@ class TrainSetup:
     start: Model | None = None
     """The weights to start from, with the data's classes. None to draw new ones."""
     distillation: Distillation | None = None
+    fixes: dict[str, Any] | None = None
+    """What --fixes changed in the data."""
 
     @property
     def stores(self) -> Mapping[str, Store]:
@@ -68,6 +71,10 @@ class TrainSetup:
         """`sources`, with the training images at the input size instead of enlarged for crops."""
         train = self.distillation.plain_train if self.distillation else self.data.plain_train()
         return {**self.stores, "train": train}
+
+    @property
+    def continues_a_run(self) -> bool:
+        return bool(self.start and self.init_model and self.init_model.run)
 
     @property
     def monitored_split(self) -> str:

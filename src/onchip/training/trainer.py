@@ -15,7 +15,6 @@ import jax
 from onchip.core import notes
 from onchip.core.errors import Interrupted, OnchipError
 from onchip.core.progress import waiting
-from onchip.core.validation import to_dict
 from onchip.data.batches import prefetch, to_device, to_host
 from onchip.distributed.sync import combine_reports
 from onchip.hardware.autotuning import compile_program
@@ -25,7 +24,8 @@ from onchip.runs.folder import Checkpoint
 from onchip.runs.formats import all_finite
 from onchip.runs.model import Model, Variables
 from onchip.tasks import EvalResult, task_of
-from onchip.training import budget, checkpoint, features
+from onchip.training import checkpoint, classifier, features
+from onchip.training.budget import TimeBudget
 from onchip.training.callbacks import Callback, EvalMetrics, PhaseInfo
 from onchip.training.checkpoint import Best, CheckpointWriter
 from onchip.training.context import TrainContext
@@ -91,15 +91,20 @@ class Trainer:
         resumed = start if isinstance(start, Checkpoint) else None
         variables = checkpoint.restore_variables(start) if isinstance(start, Checkpoint) else start
         self._best = checkpoint.restore_best(resumed) if resumed else None
+        budget = TimeBudget(self.setup, self.context, self.recorder)
         try:
             with self.signals.held(False):
-                self._ask_teacher()
+                if self.setup.distillation:
+                    self._teacher = ask_teacher(self.setup, self.context, self._start_monitor)
                 for schedule in self.setup.schedules[resumed.header["phase"] if resumed else 0 :]:
-                    if self._no_time_for(schedule):
+                    if budget.leaves_out(schedule):
                         break
                     phase = self._set_up_phase(schedule, variables, resumed)
+                    if phase.preprocess is None:
+                        variables = self._fit_on_host(phase, variables, resumed)
                     programs = self.start_phase(phase, variables, resumed)
-                    self._fit_to_budget(phase, programs)
+                    if budget.decides(schedule):
+                        self.set_state(budget.set_length(phase, programs, self.state))
                     self.run_steps(phase, programs)
                     variables, resumed = to_host(self.state.variables), None
                     if self._stopped:
@@ -132,49 +137,18 @@ class Trainer:
         phase.teacher_answers = self._teacher.answers if self._teacher else None
         return phase
 
-    def _ask_teacher(self) -> None:
-        if self.setup.distillation:
-            self._teacher = ask_teacher(self.setup, self.context, self._start_monitor)
-
-    def _seconds_left(self, schedule: PhaseSchedule) -> float | None:
-        """Of --minutes, over all attempts, if this phase's length is still to be fixed."""
-        minutes, recorder = self.setup.config.minutes, self.recorder
-        if not (minutes and recorder and schedule.phase.inputs == "pixels"):
-            return None
-        if schedule is not self.setup.schedules[-1] or recorder.record.get("schedule_fixed"):
-            return None
-        return 60 * minutes - recorder.seconds()
-
-    def _no_time_for(self, schedule: PhaseSchedule) -> bool:
-        left = self._seconds_left(schedule) if schedule.first else None
-        if left is None or not budget.too_short_for_a_phase(left, self.context):
-            return False
-        notes.note("--minutes leaves too little time for the last phase, so it is left out.")
-        self.setup.schedules.pop()
-        self._store_schedule()
-        return True
-
-    def _fit_to_budget(self, phase: PhaseSetup, programs: dict[int, Any]) -> None:
-        if (left := self._seconds_left(phase.schedule)) is None:
-            return
-        with self.clock.doing("startup"), waiting("timing the steps"):
-            first_state = to_host(self.state)
-            steps = budget.steps_that_fit(phase, programs, self.state, left, self.context)
-            self.set_state(first_state)
-        phase.set_length(max(1, steps))
-        self._store_schedule()
-        epochs = phase.schedule.epoch(phase.schedule.last)
-        if steps < 1:
-            notes.warn("--minutes is used up before training starts, so it takes only one step.")
-        else:
-            notes.note(f"--minutes allows {steps:,} steps, which are {epochs:,.1f} epochs.")
-
-    def _store_schedule(self) -> None:
-        """Write the phases as they now are into the record, which a resume follows."""
-        phases = tuple(schedule.phase for schedule in self.setup.schedules)
-        if self.recorder:
-            settings = to_dict(dataclasses.replace(self.setup.recipe, phase=phases))
-            self.recorder.update(settings=settings, schedule_fixed=True)
+    def _fit_on_host(
+        self, phase: PhaseSetup, variables: Variables, resumed: Checkpoint | None
+    ) -> Variables:
+        """For a phase on features: tune its l2, cross-validate it, and return its first weights."""
+        group = self.context.group
+        with self.clock.doing("evaluation"):
+            classifier.tune_l2(phase, group)
+            # Features of a network that has trained on these images would inflate the score.
+            unseen = phase.schedule.first == 0 and not self.setup.continues_a_run
+            if self.recorder and group.is_main and unseen:
+                self.recorder.update(cross_validation=classifier.cross_validate(phase))
+            return variables if resumed else classifier.solved(phase, variables, group)
 
     def _compute_features(self, variables: Variables) -> dict[str, features.Features]:
         setup = self.setup

@@ -1,0 +1,107 @@
+"""The model that a run starts from: loads it, and gives it the data's task and classes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from onchip.config import IN_MEMORY, TrainConfig
+from onchip.core.errors import InputError, suggest
+from onchip.core.images import Preprocess
+from onchip.core.notes import warn
+from onchip.core.text import first_few
+from onchip.core.validation import from_dict
+from onchip.data.dataset import Dataset
+from onchip.data.prepare import Prepared
+from onchip.models.keras import KERAS, is_keras_model
+from onchip.models.keras.assume import KerasHints
+from onchip.models.loading import LoadedModel, load_model, refuse_hints, with_classes
+from onchip.models.registry import ARCHITECTURES
+from onchip.recipes.recipe import Recipe
+from onchip.runs.model import Model, ModelCard
+from onchip.runs.record import RunRecord
+from onchip.tasks import task_of
+
+
+def load_init_model(
+    config: TrainConfig, data: Callable[[], Dataset], earlier: RunRecord | None = None
+) -> LoadedModel | None:
+    """The weights that --model names, if it names any.
+
+    A resumed run that came from Keras gets the card alone: its checkpoint has the weights.
+    """
+    if earlier and earlier.get("imported"):
+        card = from_dict(ModelCard, earlier["imported"], "run.json: imported")
+        return LoadedModel(Model(card, {}, {}), imported=True)
+    hints = KerasHints(
+        pixels=config.pixels,
+        classes=config.model_classes,
+        config=config.model_config,
+        purpose="train",
+        data=data,
+        recipe=config.recipe if isinstance(config.recipe, str) else None,
+        size=config.image_size,
+        unfreeze=bool(config.fine_tune or config.from_scratch),
+        seed=config.seed or 0,
+    )
+    name = config.model_name
+    if is_keras_model(config.model):
+        return load_model(config.model, hints)
+    if name is None or name == IN_MEMORY or name in ARCHITECTURES:
+        refuse_hints(hints, "this one")
+        return None
+    try:
+        return load_model(name, hints)
+    except InputError as error:
+        if not name.replace("-", "_").isidentifier() or f"{name} does not exist" not in error.cause:
+            raise
+        raise InputError(f"There is no model {name!r}.", suggest(name, ARCHITECTURES)) from None
+
+
+def with_options(loaded: LoadedModel, options: dict[str, Any]) -> LoadedModel:
+    """`loaded` with a recipe's options for its architecture."""
+    card = loaded.model.card
+    card = dataclasses.replace(card, options=card.options | options)
+    return dataclasses.replace(loaded, model=dataclasses.replace(loaded.model, card=card))
+
+
+def starting_model(
+    recipe: Recipe, data: Prepared, preprocess: Preprocess, init_model: LoadedModel | None
+) -> tuple[ModelCard, Model | None]:
+    """The run's card, and the weights to start from if there are any."""
+    classes, labels = data.classes, data.stores["train"].labels
+    if not init_model:
+        choice, two_classes = recipe.model, data.task == "single" and len(classes) == 2
+        card = ModelCard(
+            architecture=str(choice.architecture),
+            options=choice.options,
+            head=choice.two_class_head if two_classes else "logits",
+            classes=classes,
+            preprocess=preprocess,
+            task=data.task,
+        )
+        return task_of(card).fit_card(labels), None
+    old = init_model.model
+    card = dataclasses.replace(old.card, preprocess=preprocess, temperature=1.0, thresholds=None)
+    if card.task != data.task:  # Its classifier's outputs mean something else, so none is kept.
+        head = "logits" if card.architecture != KERAS else card.head
+        card = dataclasses.replace(card, task=data.task, classes=(), head=head)
+    start = with_classes(Model(card, old.params, old.state), classes, recipe.seed)
+    if start.card.classes != card.classes:
+        start = dataclasses.replace(start, card=task_of(start.card).fit_card(labels))
+    return start.card, start
+
+
+def warn_of_dropped_classes(init_model: LoadedModel, card: ModelCard, config: TrainConfig) -> None:
+    """Say which of the classes that the user trained earlier the new model will lack."""
+    old, kept = init_model.model.card, {label.id for label in card.classes}
+    dropped = [label.name for label in old.classes if label.id not in kept]
+    # Published weights are expected to lose their classes.
+    own = init_model.run or init_model.imported or str(config.model_name).endswith(".safetensors")
+    if dropped and own and old.task == card.task != "number":
+        source = f" ({init_model.run.record()['data']['source']})" if init_model.run else ""
+        warn(
+            f"The new model will not know {len(dropped):,} of the {len(old.classes):,} classes of "
+            f"{config.model_name or 'the given model'}, because the data has no images of them: "
+            f"{first_few(dropped)}. The result does not count them. To keep them, add their "
+            f"images from the earlier data{source} to this data."
+        )
