@@ -12,8 +12,8 @@ from agreeing import QUICK_CODE, assert_agree, normal
 from onchip.core.images import ImageClass, Preprocess
 from onchip.models.registry import build
 from onchip.ops.context import Compute
-from onchip.ops.fused import attention, cpus
-from onchip.ops.fused.matmul import dense, matmul
+from onchip.ops.fused import attention, cpus, layer_norm
+from onchip.ops.fused.matmul import dense, matmul, pack
 from onchip.runs.model import ModelCard
 
 pytestmark = [
@@ -70,9 +70,13 @@ def test_dense_has_both_gradients(cpu):
     assert_agree(lambda x, k: dense(x, k, cpu), jax.numpy.matmul, normal(3, 7, 32), normal(32, 18))
 
 
-def test_a_product_has_the_same_bits_on_any_number_of_cores(cpu):
-    arrays = normal(120, 768), normal(768, 192)
-    results = [matmul(dataclasses.replace(cpu, cores=n), *arrays)[0] for n in (1, 5, 64)]
+def test_a_product_has_the_same_bits_on_any_number_of_cores_and_in_any_layout(cpu):
+    left, right = normal(120, 790), normal(790, 192)
+    packed = pack(cpu, right)
+    assert packed.ndim == 3
+    np.testing.assert_array_equal(pack(cpu, right.T, transpose=True), packed)
+    cases = (1, right), (5, packed), (64, packed)
+    results = [matmul(dataclasses.replace(cpu, cores=n), left, own)[0] for n, own in cases]
     assert len({np.asarray(result).tobytes() for result in results}) == 1
 
 
@@ -100,8 +104,18 @@ def test_attention_and_its_gradient(cpu, seed):
     assert_agree(fused, plain, 6 * normal(*shape.qkv.shape), tolerance=1e-4)
 
 
+def test_the_gradients_of_layer_norm(cpu):
+    (x, dy), (scale, bias) = normal(2, 75, 149) + 3, normal(2, 149)
+    y, backward = jax.vjp(
+        lambda x, s, b: jax.nn.standardize(x, epsilon=0.1) * s + b, x, scale, bias
+    )
+    found = layer_norm.gradient(cpu, x, scale, bias, 0.1, dy)
+    for own, wanted in zip(found, (y, *backward(dy)), strict=True):
+        assert np.abs(own - wanted).max() <= 1e-5 * np.abs(wanted).max()
+
+
 def test_a_vit_agrees_with_the_plain_one_in_outputs_and_every_gradient(cpu):
-    options = {"width": 24, "depth": 2, "heads": 2, "mlp_width": 32, "patch": 2, "grid": 3}
+    options = {"width": 24, "depth": 2, "heads": 2, "mlp_width": 64, "patch": 2, "grid": 3}
     options |= {"layer_scale": 0.5} if cpu.lanes == 8 else {"pool": "token+mean"}
     card = ModelCard(
         architecture="vit",
@@ -126,3 +140,7 @@ def test_a_vit_agrees_with_the_plain_one_in_outputs_and_every_gradient(cpu):
 
     for found, wanted in zip(results(fused), results(plain), strict=True):
         assert np.abs(found - wanted).max() <= 2e-5 * np.abs(wanted).max()
+    packed = fused.pack(params)
+    assert packed["blocks.0.mlp.expand.kernel"].ndim == 3
+    forward = jax.jit(lambda own: fused.apply(own, {}, normal(2, 4, 4, 3), None, False)[0])
+    np.testing.assert_array_equal(forward(packed), forward(params))

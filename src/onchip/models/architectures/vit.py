@@ -1,6 +1,7 @@
 """The Vision Transformer (Dosovitskiy et al., 2020), also in DINOv2's form (Oquab et al., 2023)."""
 
 import dataclasses
+import functools
 import math
 from typing import Literal
 
@@ -14,8 +15,8 @@ from onchip.core.validation import from_dict, require
 from onchip.models.initializers import constant, ones, truncated_normal, zeros
 from onchip.models.layers import Backbone, Conv, Dense, weight
 from onchip.ops.context import Compute, ForwardContext
-from onchip.ops.fused import transformer
-from onchip.runs.model import ModelCard
+from onchip.ops.fused import matmul, transformer
+from onchip.runs.model import ModelCard, Weights
 
 LIMITS = {"width": 8192, "depth": 128, "heads": 128, "mlp_width": 65_536, "patch": 64, "grid": 256}
 FUSED_ATTENTION_TOKENS = 128
@@ -166,7 +167,7 @@ class ViT(Backbone):
         super().__init__(card, options.width * (1 if options.pool == "token" else 2))
 
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
-        patches = self._embed(x)
+        patches = self._embed(x, ctx)
         batch, width = len(patches), self.options.width
         token = (self.token[...] + self.positions[0]).astype(x.dtype)
         x = jnp.concatenate(
@@ -186,7 +187,14 @@ class ViT(Backbone):
         ctx.extras["feature_map"] = grid
         return self.classify(features, ctx)
 
-    def _embed(self, x: jax.Array) -> jax.Array:
+    def pack(self, params: Weights, compute: Compute) -> Weights:
+        """`params` with the blocks' kernels in the layout of the fused matrix product."""
+        if not (cpu := compute.fused_cpu):
+            return params
+        kernels = [name for name in params if name.startswith("blocks.") and params[name].ndim == 2]
+        return params | {name: matmul.pack(cpu, params[name]) for name in kernels}
+
+    def _embed(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         """Patches do not overlap, so their convolution is one matrix product."""
         patch, side = self.options.patch, self.options.grid
         batch, rows, columns = len(x), x.shape[1] // patch, x.shape[2] // patch
@@ -195,7 +203,11 @@ class ViT(Backbone):
         positions = self.positions[1:].reshape(side, side, -1)
         if (rows, columns) != (side, side):
             down, across = (bicubic(side, n, self.options.antialias) for n in (rows, columns))
-            positions = jnp.einsum("ri,cj,ijw->rcw", down, across, positions, precision="highest")
+            # In this order of axes, neither product needs a transposed copy.
+            product = functools.partial(jnp.matmul, precision="highest")
+            positions = product(down, positions.reshape(side, -1)).reshape(rows, side, -1)
+            positions = product(np.broadcast_to(across, (rows, *across.shape)), positions)
         assert self.patches.bias is not None
         offset = (positions + self.patches.bias[...]).astype(x.dtype)
-        return cut.reshape(batch, rows, columns, -1) @ kernel + offset
+        cut, cpu = cut.reshape(batch, rows, columns, -1), ctx.compute.fused_cpu
+        return (matmul.dense(cut, kernel, cpu) if cpu else cut @ kernel) + offset

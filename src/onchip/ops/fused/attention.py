@@ -51,17 +51,17 @@ class Attention:
 def forward(shape: Attention, cpu: Cpu) -> Kernel:
     """Takes the queries, keys and values side by side."""
     tokens, channels, panel = shape.tokens, shape.channels, panel_width(cpu)
-    scratch = [(tokens, channels)] * 2 + [(channels, panel), (tokens, panel), (panel, channels)]
+    scratch = [(tokens, channels), (channels, panel), (tokens, panel), (panel, channels)]
 
     def work(code: Code, task: Int, buffers: list[Pointer], memory: Pointer) -> None:
         queries, keys, values = shape.head(buffers[0], task, tokens, 3)
         (result,) = shape.head(buffers[1], task, shape.queries, 1)
-        key_copy, value_copy, transposed, scores, sums = allocate(memory, scratch)
-        keys, values = copy(cpu, keys, key_copy), copy(cpu, values, value_copy)
+        value_copy, transposed, scores, sums = allocate(memory, scratch)
+        values = copy(cpu, values, value_copy)
         for first, count in code.chunks(shape.queries, panel):
             block = copy(cpu, queries.block(first, 0, count, channels).transposed, transposed)
             weights = _softmax(cpu, multiply(cpu, keys, block, scores), channels)
-            _store(cpu, multiply(cpu, weights.transposed, values, sums), result, first)
+            _store(multiply(cpu, weights.transposed, values, sums), result, first)
 
     return Kernel(
         title="attention",
@@ -96,9 +96,9 @@ def gradient(shape: Attention, cpu: Cpu) -> Kernel:
             fresh = code.integer(first).below(1)
             multiply(cpu, weights, copy(cpu, d_block, rows), value_sums, fresh)
             multiply(cpu, d_weights, copy(cpu, block, rows), key_sums, fresh)
-            _store(cpu, multiply(cpu, d_weights.transposed, keys, rows), d_queries, first)
-        _store(cpu, key_sums, d_keys, 0)
-        _store(cpu, value_sums, d_values, 0)
+            _store(multiply(cpu, d_weights.transposed, keys, rows), d_queries, first)
+        _store(key_sums, d_keys, 0)
+        _store(value_sums, d_values, 0)
         for row in code.range(shape.queries, tokens) if shape.queries < tokens else ():
             for at, width in code.chunks(channels, cpu.lanes):
                 d_queries.at(row, at).store(code.floats(0, width))
@@ -116,53 +116,42 @@ def gradient(shape: Attention, cpu: Cpu) -> Kernel:
 
 def _softmax(cpu: Cpu, scores: Matrix, channels: int) -> Matrix:
     """Of each column of scores / sqrt(channels), in place."""
-    lanes, code = cpu.lanes, scores.start.code
+    code, width = scores.start.code, scores.columns + -scores.columns % cpu.lanes
 
-    def larger(row: Int, at: int, best: Vector) -> Vector:
-        return best.at_least(scores.at(row, at).load(lanes))
+    def load(row: Int) -> Vector:
+        return scores.at(row, 0).load(width)
 
-    def exponentiate(row: Int, at: int, total: Vector) -> Vector:
-        place, scale = scores.at(row, at), total.full(LOG2_E / math.sqrt(channels))
-        place.store(value := exp2((place.load(lanes) - maxima[at]) * scale))
+    def exponentiate(row: Int, total: Vector) -> Vector:
+        value = exp2((load(row) - maximum) * total.full(LOG2_E / math.sqrt(channels)))
+        scores.at(row, 0).store(value)
         return total + value
 
-    maxima = _fold_columns(cpu, scores, -math.inf, larger)
-    totals = _fold_columns(cpu, scores, 0, exponentiate)
-    inverses = {at: total.full(1) / total for at, total in totals.items()}
+    maximum = _fold_rows(
+        scores, code.floats(-math.inf, width), lambda r, own: own.at_least(load(r))
+    )
+    inverse = code.floats(1, width) / _fold_rows(scores, code.floats(0, width), exponentiate)
     for row in code.range(0, scores.rows):
-        for at, inverse in inverses.items():
-            scores.at(row, at).store(scores.at(row, at).load(lanes) * inverse)
+        scores.at(row, 0).store(load(row) * inverse)
     return scores
 
 
 def _softmax_gradient(cpu: Cpu, weights: Matrix, gradient: Matrix, channels: int) -> None:
     """Replace the gradient of the weights by that of the scores."""
+    code, width = weights.start.code, weights.columns + -weights.columns % cpu.lanes
 
-    def load(row: Int, at: int) -> list[Vector]:
-        return [own.at(row, at).load(cpu.lanes) for own in (weights, gradient)]
+    def load(row: Int) -> list[Vector]:
+        return [own.at(row, 0).load(width) for own in (weights, gradient)]
 
-    means = _fold_columns(cpu, weights, 0, lambda row, at, own: own.plus_product(*load(row, at)))
-    for row in weights.start.code.range(0, weights.rows):
-        for at, mean in means.items():
-            weight, d_weight = load(row, at)
-            gradient.at(row, at).store((d_weight - mean) * weight * mean.full(channels**-0.5))
-
-
-def _fold_columns(
-    cpu: Cpu, matrix: Matrix, initial: float, step: Callable[[Int, int, Vector], Vector]
-) -> dict[int, Vector]:
-    """Run `step(row, column, value)` down each vector of columns. Results are by first column."""
-    code, columns = matrix.start.code, range(0, matrix.columns, cpu.lanes)
-
-    def body(row: Int, values: list[Vector]) -> list[Vector]:
-        return [step(row, at, value) for at, value in zip(columns, values, strict=True)]
-
-    first = [code.floats(initial, cpu.lanes)] * len(columns)
-    return dict(zip(columns, code.fold(0, matrix.rows, first, body), strict=True))
+    mean = _fold_rows(weights, code.floats(0, width), lambda r, own: own.plus_product(*load(r)))
+    for row in code.range(0, weights.rows):
+        weight, d_weight = load(row)
+        gradient.at(row, 0).store((d_weight - mean) * weight * mean.full(channels**-0.5))
 
 
-def _store(cpu: Cpu, source: Matrix, target: Matrix, first_row: Index) -> None:
+def _fold_rows(matrix: Matrix, initial: Vector, step: Callable[[Int, Vector], Vector]) -> Vector:
+    return initial.code.fold(0, matrix.rows, [initial], lambda row, own: [step(row, *own)])[0]
+
+
+def _store(source: Matrix, target: Matrix, first_row: Index) -> None:
     for row in source.start.code.range(0, source.rows):
-        for at in range(0, source.columns, cpu.lanes):
-            width = min(cpu.lanes, source.columns - at)
-            target.at(row + first_row, at).store(source.at(row, at).load(width))
+        target.at(row + first_row, 0).store(source.at(row, 0).load(source.columns))

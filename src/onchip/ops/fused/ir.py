@@ -180,10 +180,11 @@ class Pointer(Value):
     def store(self, value: Value) -> None:
         self.code.write(f"store {value}, {self.to(value.type)}, align 1")
 
-    def prefetch(self) -> None:
-        """Start loading this line into the L2 cache. The address need not be valid."""
+    def prefetch(self, level: int = 2) -> None:
+        """Start loading this line into that level of cache. The address need not be valid."""
         self.code.declarations.add("declare void @llvm.prefetch.p0i8(i8*, i32, i32, i32)")
-        self.code.write(f"call void @llvm.prefetch.p0i8({self.to('i8')}, i32 0, i32 2, i32 1)")
+        address = self.to("i8")
+        self.code.write(f"call void @llvm.prefetch.p0i8({address}, i32 0, i32 {4 - level}, i32 1)")
 
     def broadcast(self, width: int) -> Vector:
         one = self.load(1)

@@ -1,22 +1,23 @@
 """A matrix product with LayerNorm before it, and bias, GELU, scaling and a residual after it.
 
-A task computes a block of the result. It copies a panel of the right matrix into its thread's
-scratch memory, and multiplies strips of the left matrix with it while the next panel is prefetched.
-Weights therefore need no preparation, and may change at every step. Each sum is taken in one order,
-so the result does not depend on the number of cores.
+A task computes a block of the result. It multiplies strips of the left matrix with one panel of the
+right matrix while the next panel is prefetched. A panel is a few columns in contiguous memory:
+either `pack` made it, or the task copies it. Each sum is taken in one order, so the result does not
+depend on the number of cores.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from onchip.ops.fused import functions
 from onchip.ops.fused.cpus import Cpu
-from onchip.ops.fused.ir import Code, Flag, Int, Pointer, Vector
+from onchip.ops.fused.ir import Code, Flag, Index, Int, Pointer, Vector
 from onchip.ops.fused.layout import Cut
 from onchip.ops.fused.products import Matrix, add_term
 from onchip.ops.fused.runtime import CACHE_LINE, Kernel
@@ -24,8 +25,11 @@ from onchip.ops.fused.runtime import CACHE_LINE, Kernel
 STRIP = 6
 """Rows whose sums are in registers at once."""
 UNROLL = 4
+L1_FLOATS = 8192
 MAX_DEPTH, MAX_ROWS, MAX_SUMS = 384, 216, 84_000
 """A block of the left matrix, two panels and the partial sums then fit in 1 MB of L2 cache."""
+PACK_FROM_ROWS = 3 * MAX_ROWS
+"""With so many rows, packing first is faster than copying panels in each task."""
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -65,7 +69,7 @@ def matmul(
     Args:
         cpu: The processor to generate code for.
         left: (rows, depth), or (depth, rows) with `transpose_left`.
-        right: (depth, columns), or (columns, depth) with `transpose_right`.
+        right: (depth, columns), or (columns, depth) with `transpose_right`, or a result of `pack`.
         transpose_left: See `left`.
         transpose_right: See `right`.
         norm: The scale, bias and epsilon of a LayerNorm of the rows. Not with `transpose_left`.
@@ -79,14 +83,62 @@ def matmul(
         A list of the result and, if asked for, the derivative.
     """
     rows, depth = left.shape[::-1] if transpose_left else left.shape
-    columns = right.shape[0 if transpose_right else 1]
+    if rows >= PACK_FROM_ROWS and right.ndim == 2:
+        right = pack(cpu, right, transpose_right)
+    packed = right.ndim == 3
+    columns = right.size // depth
     scale, offset, epsilon = norm or (None, None, 0.0)
     optional = {"scale": scale, "offset": offset, "bias": bias, "residual": residual}
     optional["gain" if factor is not None and factor.ndim == 1 else "factor"] = factor
     given = {name: array for name, array in optional.items() if array is not None}
-    transposes = transpose_left, transpose_right
-    product = Product(rows, depth, columns, transposes, tuple(given), epsilon, gelu, derivative)
+    transposes = transpose_left, transpose_right and not packed
+    product = Product(
+        rows, depth, columns, transposes, packed, tuple(given), epsilon, gelu, derivative
+    )
     return _kernel(product, cpu)(left, right, *given.values())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def pack(cpu: Cpu, matrix: jax.Array, transpose: bool = False) -> jax.Array:
+    """A right matrix as (panel, depth, column), or unchanged if it does not fill whole panels."""
+    depth, columns = matrix.shape[::-1] if transpose else matrix.shape
+    if columns % panel_width(cpu):
+        return matrix
+    return _pack_kernel(depth, columns, transpose, cpu)(matrix)[0]
+
+
+@functools.cache
+def _pack_kernel(depth: int, columns: int, transpose: bool, cpu: Cpu) -> Kernel:
+    width, shape = panel_width(cpu), (columns, depth) if transpose else (depth, columns)
+    # Tasks take whole stored rows, and so read memory in order.
+    rows = Cut(shape[0], min(shape[0], width if transpose else CACHE_LINE))
+
+    def work(code: Code, task: Int, buffers: list[Pointer], memory: Pointer) -> None:
+        source, top = Matrix(buffers[0], *shape, shape[1]), rows.start(task)
+        panels = Matrix(buffers[1], depth * columns // width, width, width)
+        block = source.block(top, 0, rows.size, source.columns)
+        if transpose:
+            copy(cpu, block.transposed, panels.block(task * depth, 0, depth, width))
+            return
+        for panel in code.range(0, columns // width):
+            target = panels.block(panel * depth + top, 0, rows.size, width)
+            copy(cpu, block.block(0, panel * width, rows.size, width), target)
+
+    return Kernel(
+        title="pack",
+        cpu=cpu,
+        arguments=[jax.ShapeDtypeStruct(shape, np.float32)],
+        results=[jax.ShapeDtypeStruct((columns // width, depth, width), np.float32)],
+        work=work,
+        pieces=rows.blocks,
+        memory=0,
+    )
+
+
+class Blocks(NamedTuple):
+    rows: Cut
+    depth: Cut
+    columns: Cut
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,20 +147,21 @@ class Product:
     depth: int
     columns: int
     transposes: tuple[bool, bool]
+    packed: bool
     optional: tuple[str, ...]
     """The names of the arguments that follow the two matrices."""
     epsilon: float
     gelu: bool
     derivative: bool
 
-    @property
-    def arguments(self) -> dict[str, tuple[int, ...]]:
+    def arguments(self, cpu: Cpu) -> dict[str, tuple[int, ...]]:
         left, right = (self.rows, self.depth), (self.depth, self.columns)
         shapes = dict.fromkeys(("scale", "offset"), left[1:])
         shapes |= dict.fromkeys(("bias", "gain"), right[1:])
+        panels = self.columns // panel_width(cpu), self.depth, panel_width(cpu)
         return {
             "left": left[::-1] if self.transposes[0] else left,
-            "right": right[::-1] if self.transposes[1] else right,
+            "right": panels if self.packed else right[::-1] if self.transposes[1] else right,
         } | {name: shapes.get(name, (self.rows, self.columns)) for name in self.optional}
 
     @property
@@ -120,7 +173,7 @@ class Product:
     def copies_left(self) -> bool:
         return self.transposes[0] or "scale" in self.optional
 
-    def blocks(self, cpu: Cpu) -> tuple[Cut, Cut, Cut]:
+    def blocks(self, cpu: Cpu) -> Blocks:
         """The division of rows, depth and columns with the lowest estimated time."""
         depth, panel = Cut.evenly(self.depth, MAX_DEPTH, CACHE_LINE), panel_width(cpu)
 
@@ -128,15 +181,17 @@ class Product:
             sizes = range(unit, min(total, most) + unit, unit)
             return sorted({Cut.evenly(total, size, unit) for size in sizes})
 
-        def time(blocks: tuple[Cut, Cut, Cut]) -> float:
+        def time(blocks: Blocks) -> float:
             rows, _, columns = blocks
-            # Copying a panel costs as much as 8 more rows, and reading rows as 30 more columns.
-            task = (rows.size + 8) * (columns.size + 30 * (1 + self.copies_left))
+            # Fetching a panel costs as much as some more rows, and reading rows as 30 more columns.
+            task = (rows.size + (8 if self.packed else 24)) * (
+                columns.size + 30 * (1 + self.copies_left)
+            )
             # Cores seldom finish together, which favours smaller tasks.
             return task * (math.ceil(rows.blocks * columns.blocks / cpu.cores) + 0.25)
 
         choices = [
-            (rows, depth, columns)
+            Blocks(rows, depth, columns)
             for rows in cuts(self.rows, MAX_ROWS, STRIP)
             for columns in cuts(self.columns, self.columns, panel)
             if depth.blocks == 1 or rows.size * columns.size <= MAX_SUMS
@@ -146,102 +201,106 @@ class Product:
 
 @functools.cache
 def _kernel(product: Product, cpu: Cpu) -> Kernel:
-    rows, depth, columns = product.blocks(cpu)
-    panel_columns, several = panel_width(cpu), depth.blocks > 1
-    scratch = [
-        (depth.size, panel_columns),
-        (rows.size, columns.size) if several else (STRIP, panel_columns),
-        (rows.size * product.copies_left, depth.size if product.transposes[0] else product.depth),
-    ]
-    shapes = product.arguments | product.results
+    blocks = product.blocks(cpu)
+    return Kernel(
+        title="matmul",
+        cpu=cpu,
+        arguments=[jax.ShapeDtypeStruct(s, np.float32) for s in product.arguments(cpu).values()],
+        results=[jax.ShapeDtypeStruct(s, np.float32) for s in product.results.values()],
+        work=lambda code, *arguments: _Task(product, blocks, cpu, *arguments).write(),
+        pieces=blocks.rows.blocks * blocks.columns.blocks,
+        memory=floats_needed(_scratch_shapes(product, blocks, cpu)),
+    )
 
-    def work(code: Code, task: Int, buffers: list[Pointer], memory: Pointer) -> None:
+
+def _scratch_shapes(product: Product, blocks: Blocks, cpu: Cpu) -> list[tuple[int, int]]:
+    """A panel, the sums, and a copy of the left matrix's block."""
+    rows, depth, columns = (cut.size for cut in blocks)
+    return [
+        (depth, panel_width(cpu)),
+        (rows, columns) if blocks.depth.blocks > 1 else (STRIP, panel_width(cpu)),
+        (rows * product.copies_left, depth if product.transposes[0] else product.depth),
+    ]
+
+
+class _Task:
+    """Writes the code for one block of the result."""
+
+    def __init__(
+        self,
+        product: Product,
+        blocks: Blocks,
+        cpu: Cpu,
+        number: Int,
+        buffers: list[Pointer],
+        memory: Pointer,
+    ) -> None:
+        self.product, self.blocks, self.cpu, self.code = product, blocks, cpu, memory.code
+        scratch = _scratch_shapes(product, blocks, cpu)
+        self.panel_copy, self.sums, self.left_copy = allocate(memory, scratch)
+        shapes = product.arguments(cpu) | product.results
         # A vector is a matrix whose rows are all the same.
         arrays = {
             name: Matrix(start, shape[0], shape[-1], shape[1] if len(shape) == 2 else 0)
             for (name, shape), start in zip(shapes.items(), buffers, strict=True)
         }
         left, right = (
-            arrays[name].transposed if transposed else arrays[name]
+            arrays.pop(name).transposed if transposed else arrays.pop(name)
             for name, transposed in zip(("left", "right"), product.transposes, strict=True)
         )
-        panel_memory, sums, left_copy = allocate(memory, scratch)
-        row_block, column_block = divmod(task, columns.blocks)
-        top, first = rows.start(row_block), columns.start(column_block)
-        left = left.block(top, 0, rows.size, product.depth)
-        right = right.block(0, first, product.depth, columns.size)
-        if "scale" in arrays:
-            _layer_norm(cpu, left, arrays["scale"], arrays["offset"], product.epsilon, left_copy)
-            left = left_copy
-        for start, terms in code.chunks(product.depth, depth.size):
-            strips, end = left.block(0, start, rows.size, terms), code.integer(start) + terms
-            if product.transposes[0]:
-                strips = copy(cpu, strips, left_copy)
-            more = end.below(product.depth)
-            for column, width in code.chunks(columns.size, panel_columns):
-                panel = copy(cpu, right.block(start, column, terms, width), panel_memory)
-                beside = code.integer(column) + width
-                below = right.at(more.choose(end, code.integer(0)), 0)
-                following = beside.below(columns.size).choose(right.at(start, beside), below)
-                upcoming = right._replace(start=following, rows=terms, columns=width)
-                for row, count in code.chunks(rows.size, STRIP):
-                    corner = (row, column) if several else (0, 0)
-                    tile = sums.block(*corner, count, width)
-                    tiles = {
-                        name: matrix.block(top + row, first + column, count, width)
-                        for name, matrix in arrays.items()
-                        if name not in ("left", "right", "scale", "offset")
-                    }
-                    last = code.integer(product.depth - 1).below(end)
-                    with code.when(last):
-                        _prefetch_tiles([own for own in tiles.values() if own.row_step])
-                    fresh = code.integer(start).below(1) if several else True
-                    ahead = _prefetcher(upcoming, divmod(code.integer(row), STRIP)[0])
-                    strip = strips.block(row, 0, count, terms)
-                    multiply_strip(cpu, strip, panel, tile, fresh, ahead)
-                    with code.when(last):
-                        _finish(cpu, tile, tiles, product.gelu)
+        row_block, column_block = divmod(number, blocks.columns.blocks)
+        top, first = blocks.rows.start(row_block), blocks.columns.start(column_block)
+        rows, columns = blocks.rows.size, blocks.columns.size
+        self.left = left.block(top, 0, rows, product.depth)
+        self.right, self.first_column = right, first
+        self.norm = [arrays.pop(name) for name in ("scale", "offset") if name in arrays]
+        self.outputs = {name: own.block(top, first, rows, columns) for name, own in arrays.items()}
+        """The results, and the arguments that `_finish` applies to them."""
 
-    return Kernel(
-        title="matmul",
-        cpu=cpu,
-        arguments=[jax.ShapeDtypeStruct(s, np.float32) for s in product.arguments.values()],
-        results=[jax.ShapeDtypeStruct(s, np.float32) for s in product.results.values()],
-        work=work,
-        pieces=rows.blocks * columns.blocks,
-        memory=floats_needed(scratch),
-    )
+    def write(self) -> None:
+        code, left, depth = self.code, self.left, self.blocks.depth.size
+        if self.norm:
+            left = _layer_norm(self.cpu, left, *self.norm, self.product.epsilon, self.left_copy)
+        for start, terms in code.chunks(left.columns, depth):
+            strips = left.block(0, start, left.rows, terms)
+            if self.product.transposes[0]:
+                strips = copy(self.cpu, strips, self.left_copy)
+            for column, width in code.chunks(self.blocks.columns.size, panel_width(self.cpu)):
+                self._multiply_panel(strips, code.integer(start), code.integer(column), width)
 
+    def _multiply_panel(self, left: Matrix, start: Int, column: Int, width: int) -> None:
+        code, cpu, terms = self.code, self.cpu, left.columns
+        panel = self._panel(start, column, terms, width)
+        if not self.product.packed:
+            panel = copy(cpu, panel, self.panel_copy)
+        zero, more = code.integer(0), (start + terms).below(self.product.depth)
+        beside = (column + width).below(self.blocks.columns.size)
+        # After the last panel comes the first, which the thread's next task probably needs.
+        next_start = beside.choose(start, more.choose(start + terms, zero))
+        upcoming = self._panel(next_start, beside.choose(column + width, zero), terms, width)
+        last, several = (
+            code.integer(self.product.depth - 1).below(start + terms),
+            self.blocks.depth.blocks > 1,
+        )
+        for row, count in code.chunks(left.rows, STRIP):
+            sums = self.sums.block(*((row, column) if several else (0, 0)), count, width)
+            tiles = {
+                name: own.block(row, column, count, width) for name, own in self.outputs.items()
+            }
+            with code.when(last):
+                _prefetch_tiles([tile for tile in tiles.values() if tile.row_step])
+            prefetch = _prefetcher(upcoming, divmod(code.integer(row), STRIP)[0])
+            strip, fresh = left.block(row, 0, count, terms), start.below(1) if several else True
+            multiply_strip(cpu, strip, panel, sums, fresh, prefetch)
+            with code.when(last):
+                _finish(sums, tiles, self.product.gelu)
 
-def _layer_norm(
-    cpu: Cpu, x: Matrix, scale: Matrix, offset: Matrix, epsilon: float, result: Matrix
-) -> None:
-    code = x.start.code
-    for row in code.range(0, x.rows):
-        read, _ = functions.standardise(cpu, x.at(row, 0), x.columns, epsilon)
-        for at, width in code.chunks(x.columns, cpu.lanes):
-            gain, shift = (own.at(0, at).load(width) for own in (scale, offset))
-            result.at(row, at).store(shift.plus_product(read(at, width), gain))
-
-
-def _finish(cpu: Cpu, sums: Matrix, tiles: dict[str, Matrix], gelu: bool) -> None:
-    """Turn a tile of sums into results. `tiles` has the matching tile of each array."""
-    for row in sums.start.code.range(0, sums.rows):
-        for at in range(0, sums.columns, cpu.lanes):
-            width = min(cpu.lanes, sums.columns - at)
-            places = {name: tile.at(row, at) for name, tile in tiles.items()}
-            value = sums.at(row, at).load(width)
-            if "bias" in places:
-                value += places["bias"].load(width)
-            if gelu:
-                value, derivative = functions.gelu(value)
-                if "derivative" in places:
-                    places["derivative"].store(derivative)
-            if factor := places.get("gain") or places.get("factor"):
-                value *= factor.load(width)
-            if "residual" in places:
-                value += places["residual"].load(width)
-            places["result"].store(value)
+    def _panel(self, start: Int, column: Int, terms: int, width: int) -> Matrix:
+        column += self.first_column
+        if not self.product.packed:
+            return self.right.block(start, column, terms, width)
+        first = self.right.start + (column * self.product.depth + start * width)
+        return Matrix(first, terms, width, width)
 
 
 def _prefetch_tiles(tiles: list[Matrix]) -> None:
@@ -252,11 +311,51 @@ def _prefetch_tiles(tiles: list[Matrix]) -> None:
 
 
 def _prefetcher(panel: Matrix, strip: Int) -> Callable[[Int], None]:
-    """Each strip fetches its share of the next panel, one line in every UNROLL terms."""
-    stored = panel if panel.column_step == 1 else panel.transposed
-    turn, line = divmod(strip, math.ceil(stored.columns / CACHE_LINE))
-    first = stored.at(divmod(turn * (panel.rows // UNROLL), stored.rows)[1], line * CACHE_LINE)
-    return lambda turn: (first + turn * stored.row_step).prefetch()
+    """Each strip fetches its share of the next panel, one cache line in each turn of its loop."""
+    turns = panel.rows // UNROLL
+    if panel.row_step == panel.columns:
+        lines = panel.rows * panel.columns // CACHE_LINE
+        first, step = panel.start + (strip * turns).at_most(lines - turns) * CACHE_LINE, CACHE_LINE
+    else:
+        stored = panel if panel.column_step == 1 else panel.transposed
+        visit, line = divmod(strip, math.ceil(stored.columns / CACHE_LINE))
+        first, step = (
+            stored.at(divmod(visit * turns, stored.rows)[1], line * CACHE_LINE),
+            stored.row_step,
+        )
+    return lambda turn: (first + turn * step).prefetch()
+
+
+def _layer_norm(
+    cpu: Cpu, x: Matrix, scale: Matrix, offset: Matrix, epsilon: float, result: Matrix
+) -> Matrix:
+    code = x.start.code
+    for row in code.range(0, x.rows):
+        read, _ = functions.standardise(cpu, x.at(row, 0), x.columns, epsilon)
+        for at, width in code.chunks(x.columns, cpu.lanes):
+            gain, shift = (own.at(0, at).load(width) for own in (scale, offset))
+            result.at(row, at).store(shift.plus_product(read(at, width), gain))
+    return result
+
+
+def _finish(sums: Matrix, tiles: dict[str, Matrix], gelu: bool) -> None:
+    """Turn a tile of sums into results. `tiles` has the matching tile of each array."""
+    # A row is one wide vector: LLVM interleaves its registers, which hides GELU's latency.
+    width = sums.columns
+    for row in sums.start.code.range(0, sums.rows):
+        places = {name: tile.at(row, 0) for name, tile in tiles.items()}
+        value = sums.at(row, 0).load(width)
+        if "bias" in places:
+            value += places["bias"].load(width)
+        if gelu:
+            value, derivative = functions.gelu(value)
+            if "derivative" in places:
+                places["derivative"].store(derivative)
+        if factor := places.get("gain") or places.get("factor"):
+            value *= factor.load(width)
+        if "residual" in places:
+            value += places["residual"].load(width)
+        places["result"].store(value)
 
 
 def panel_width(cpu: Cpu) -> int:
@@ -333,20 +432,21 @@ def multiply_strip(
                 place.store(zero)
     totals = [zero if fresh is True else place.load(lanes) for place in places]
 
-    def add_terms(turn: Int, totals: list[Vector]) -> list[Vector]:
-        prefetch(turn)
-        left, right = (
-            strip.block(0, turn * UNROLL, strip.rows, 1),
-            panel.block(turn * UNROLL, 0, 1, 1),
-        )
-        for term in range(UNROLL):
+    def add_terms(first: Index, count: int, totals: list[Vector]) -> list[Vector]:
+        left, right = strip.block(0, first, strip.rows, count), panel.block(first, 0, count, 1)
+        for term in range(count):
+            if panel.rows * panel.columns > L1_FLOATS:
+                for at in range(0, panel.columns, CACHE_LINE):
+                    right.at(term + UNROLL, at).prefetch(level=1)
             totals = add_term(left, right, parts, term, totals)
         return totals
 
+    def add_turn(turn: Int, totals: list[Vector]) -> list[Vector]:
+        prefetch(turn)
+        return add_terms(turn * UNROLL, UNROLL, totals)
+
     turns, rest = divmod(strip.columns, UNROLL)
-    totals = code.fold(0, turns, totals, add_terms)
-    for term in range(strip.columns - rest, strip.columns):
-        totals = add_term(strip, panel, parts, term, totals)
+    totals = add_terms(turns * UNROLL, rest, code.fold(0, turns, totals, add_turn))
     for place, total in zip(places, totals, strict=True):
         place.store(total)
 
