@@ -193,7 +193,7 @@ class ConvNormAct(ConvNorm):
 
     def __init__(self, *shape: Any, activation: Activation, **options: Any) -> None:
         super().__init__(*shape, **options)
-        self.activation = activation
+        self.activation: Activation = activation
 
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         conv, norm = self.conv, self.norm

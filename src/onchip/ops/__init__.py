@@ -67,7 +67,7 @@ def conv_affine(
     layer = choose.direct_layer(x.shape, kernel.shape, stride, padding, activation)
     if layer and (cpu := ctx.compute.fused_cpu):
         return conv_norm.affine(layer, cpu, x, kernel, gain, offset)
-    if ctx.train:
+    if ctx.train and x.shape[1:3] != (1, 1):
         # With the gain in the kernel, its gradient needs no pass over the activations.
         y = _small_conv(x, kernel * gain, stride, padding, ctx) + offset
     else:
