@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from onchip._jax_compat import jax_is_live
 from onchip.core.errors import InputError, suggest
 from onchip.core.files import write_whole
+from onchip.core.validation import require
 from onchip.hardware.select import select
 from onchip.storage.bucket import is_address
 from onchip.storage.destination import destination
@@ -23,49 +24,81 @@ def export(
     to: str | None = None,
     out: str | os.PathLike[str] | None = None,
     any_size: bool = False,
+    int8: bool = False,
+    data: Any = None,
+    max_loss: float | None = None,
     unknown: bool = False,
     model: Any = None,
     pixels: str | None = None,
     model_classes: Any = None,
     model_config: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Write a model as ONNX, .keras or .h5, once it has been run in that format and compared.
+    """Write a model as a file that runs without onchip, after checking it in its runtime.
 
-    The export takes float32 pixels from 0 to 255 and gives probabilities. `to` may be left to the
-    suffix of `out`. `model` is for a run of your own Flax module. `pixels`, `model_classes` and
-    `model_config` say what a Keras file does not.
+    The file takes pixels from 0 to 255, and gives probabilities or a number.
+
+    Args:
+        run: A run folder, a model file, a pretrained model's name or a Keras model.
+        to: "onnx", "tflite", "keras" or "h5". By default the suffix of `out`.
+        out: The file to write. By default it is in the run's folder.
+        any_size: For ONNX: take one uint8 RGB image of any size, and resize it in the file.
+        int8: For ONNX and LiteRT: quantise the model. It needs `data`.
+        data: For `int8`: the data that the model was trained on. Its training images calibrate
+            the model, and its held-out images score it.
+        max_loss: For `int8`: how many points of its score the model may lose. By default 1.
+        unknown: For ONNX and LiteRT: add the outputs `unknown` and `distance`.
+        model: An instance of your own Flax module, if the run trained one.
+        pixels: For a Keras file: the scale of its input, such as "-1..1".
+        model_classes: For a Keras file: the class of each output.
+        model_config: For a Keras file that holds only weights: its layers, as JSON or a recipe.
+
+    Returns:
+        `path`, `to`, `bytes`, `runtime`, `largest_difference` (of the float file from the model),
+        `input` (its shape), `outputs` (their names), `classes` and `usage` (Python code). With
+        `int8` also `accuracy` and `int8`, which give figures `before` and `after`.
     """
     kind = _format(to, out)
-    for flag, given, kinds in (
-        ("--any-size", any_size, FORMATS[:1]),
-        ("--unknown", unknown, FORMATS[:2]),
-    ):
-        if given and kind not in kinds:
-            raise InputError(
-                f"{flag} is not available for {kind}.", f"Use --to {' or '.join(kinds)}."
-            )
+    _check_options(kind, any_size, unknown, int8, data, max_loss)
     if not jax_is_live():
         select("cpu")
     import jax
 
     from onchip.exporting.exporter import export_model
+    from onchip.exporting.quantize import Quantization
     from onchip.exporting.usage import usage
+    from onchip.inference.selection import select_images
     from onchip.models.keras.assume import KerasHints
     from onchip.models.loading import load_model
 
     # On an accelerator, float32 products would be rounded more than a faithful export differs.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        loaded = load_model(
-            run, KerasHints(pixels=pixels, classes=model_classes, config=model_config)
-        )
+        hints = KerasHints(pixels=pixels, classes=model_classes, config=model_config)
+        loaded = load_model(run, hints)
         card = loaded.model.card
         if not card.classes:
             raise InputError(
                 f"{run} is a backbone, which has features but no classes.",
                 f"Give it some first: onchip train DATA --model {run}",
             )
-        path = destination(out or _default_path(run, loaded, kind), [run])
-        made = export_model(loaded.model, model, kind, any_size=any_size, unknown=unknown)
+        path = destination(out or _default_path(run, loaded, "-int8" * int8 + f".{kind}"), [run])
+        source, job = loaded.model, None
+        if int8:
+            selection = select_images(
+                run,
+                data,
+                scoring=True,
+                split=None,
+                classes=None,
+                label=None,
+                strict=False,
+                cache=None,
+                hints=hints,
+            )
+            source, job = (
+                selection.model,
+                Quantization.of(selection, 1 if max_loss is None else max_loss),
+            )
+        made = export_model(source, model, kind, any_size=any_size, unknown=unknown, int8=job)
     write_whole(path, made.content)
     return {
         "path": str(path),
@@ -74,7 +107,7 @@ def export(
         **made.checks,
         "input": [None, None, 3] if any_size else list(card.preprocess.shape),
         "outputs": made.outputs,
-        "classes": [label.name for label in card.classes],
+        "classes": [label.name for label in source.card.classes],
         "usage": usage(card, kind, str(path), made.outputs, any_size),
     }
 
@@ -92,12 +125,32 @@ def _format(to: str | None, out: str | os.PathLike[str] | None) -> str:
     return kind
 
 
-def _default_path(run: Any, loaded: "LoadedModel", kind: str) -> Path:
+def _check_options(
+    kind: str, any_size: bool, unknown: bool, int8: bool, data: Any, max_loss: float | None
+) -> None:
+    for flag, given in {"--any-size": any_size, "--unknown": unknown, "--int8": int8}.items():
+        kinds = ("onnx",) if flag == "--any-size" else ("onnx", "tflite")
+        if given and kind not in kinds:
+            raise InputError(
+                f"{flag} is not available for {kind}.", f"Use --to {' or '.join(kinds)}."
+            )
+    if int8 and data is None:
+        raise InputError(
+            "--int8 needs images to calibrate and to score on.",
+            "Pass the data that the model was trained on as --data.",
+        )
+    for flag, value in {"--data": data, "--max-loss": max_loss}.items():
+        if value is not None and not int8:
+            raise InputError(f"{flag} is only for --int8.", "Add --int8, or leave it out.")
+    require(max_loss is None or 0 <= max_loss <= 100, "--max-loss", max_loss, "from 0 to 100")
+
+
+def _default_path(run: Any, loaded: "LoadedModel", ending: str) -> Path:
     """In the run's folder, replacing an earlier export. Else here, replacing nothing."""
     if loaded.run and not is_address(run):
-        return loaded.run.path / f"model.{kind}"
+        return loaded.run.path / f"model{ending}"
     name = Path(run).name if isinstance(run, str | os.PathLike) else "model"
-    path = Path(f"{name.partition('.')[0] or 'model'}.{kind}")
+    path = Path(f"{name.partition('.')[0] or 'model'}{ending}")
     if path.exists():
         raise InputError(f"{path} exists already.", "Choose a name with --out.")
     return path

@@ -8,6 +8,7 @@ import typer
 import onchip
 from onchip.cli import common
 from onchip.cli.common import Result, echo
+from onchip.runs.scores import format_score
 
 
 def export(
@@ -23,6 +24,21 @@ def export(
     any_size: Annotated[
         bool, typer.Option("--any-size", help="ONNX: resize and crop inside the file.")
     ] = False,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantise, for a quarter of the size. Needs --data.")
+    ] = False,
+    data: Annotated[
+        str | None,
+        typer.Option(
+            "--data",
+            metavar="DATA",
+            show_default=False,
+            help="For --int8: the data that the model was trained on.",
+        ),
+    ] = None,
+    max_loss: Annotated[
+        float | None, common.option("POINTS", "For --int8: the score that may be lost. Default: 1.")
+    ] = None,
     unknown: Annotated[
         bool, typer.Option("--unknown", help="Add an output that flags unfamiliar images.")
     ] = False,
@@ -39,6 +55,9 @@ def export(
             to=to,
             out=out,
             any_size=any_size,
+            int8=int8,
+            data=data,
+            max_loss=max_loss,
             unknown=unknown,
             pixels=pixels,
             model_classes=model_classes,
@@ -52,9 +71,28 @@ def export(
 
 def _show(result: Result) -> None:
     echo(f"Wrote {result['path']} ({result['bytes'] / 1e6:.1f} MB).")
+    when = " before quantising" if "int8" in result else ""
     echo(
-        f"Checked in {result['runtime']}: the largest difference in an output is "
+        f"Checked in {result['runtime']}{when}: the largest difference in an output is "
         f"{result['largest_difference']:.1e}."
     )
+    if "int8" in result:
+        _show_int8(result)
     echo("\nTo use it:\n")
     echo(textwrap.indent(result["usage"], "    "))
+
+
+def _show_int8(result: Result) -> None:
+    score, int8 = result["accuracy"], result["int8"]
+    echo(f"\nIt has {int8['method']}.")
+    heading = {"map": "mAP", "r2": "R2"}.get(score["metric"], "Accuracy")
+    rows = (
+        (
+            name,
+            format_score(score["metric"], score[when]),
+            f"{int8['bytes'][when] / 1e6:.2f} MB",
+            f"{int8['milliseconds'][when]:.2f} ms",
+        )
+        for name, when in (("float", "before"), ("int8", "after"))
+    )
+    common.echo_table(("", f"{heading} on {score['count']:,} images", "Size", "One image"), rows)

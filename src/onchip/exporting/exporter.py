@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from onchip.exporting import interface, litert, onnx, verify
+from onchip.exporting import interface, litert, onnx, quantize, verify
 from onchip.models.loading import network_builder
 from onchip.ops.context import Compute
 from onchip.runs.model import Model
@@ -17,7 +17,15 @@ class Export:
     """What was measured, as keys of the result of `onchip.export`."""
 
 
-def export_model(model: Model, module: Any, kind: str, *, any_size: bool, unknown: bool) -> Export:
+def export_model(
+    model: Model,
+    module: Any,
+    kind: str,
+    *,
+    any_size: bool,
+    unknown: bool,
+    int8: quantize.Quantization | None,
+) -> Export:
     """Make a checked file.
 
     Args:
@@ -26,6 +34,7 @@ def export_model(model: Model, module: Any, kind: str, *, any_size: bool, unknow
         kind: "onnx", "tflite", "keras" or "h5".
         any_size: Put the resizing inside an ONNX file.
         unknown: Add the outputs that tell unknown images.
+        int8: What to quantise an ONNX or LiteRT file with, if it is to be quantised.
 
     Returns:
         The file's content, the names of its outputs, and the results of the checks.
@@ -43,15 +52,26 @@ def export_model(model: Model, module: Any, kind: str, *, any_size: bool, unknow
         from onchip.exporting import keras
 
         content = (keras.to_keras if kind == "keras" else keras.to_h5)(model, metadata)
-        runner = keras.load(content, f".{kind}")
-    else:
-        function = interface.export_function(model, build(Compute(plain=True)), unknown)
-        writer = onnx if kind == "onnx" else litert
-        content = writer.add_metadata(writer.convert(model, function), card, metadata)
-        runner = writer.load(content)
-    checks: dict[str, Any] = {"runtime": runner.runtime}
-    checks["largest_difference"] = verify.compare_with_model(model, reference, runner)
+        return Export(content, outputs, _check(model, reference, keras.load(content, f".{kind}")))
+    writer = onnx if kind == "onnx" else litert
+    function = interface.export_function(model, build(Compute(plain=True)), unknown)
+    converted = writer.convert(model, function)
+    content = writer.add_metadata(converted, card, metadata)
+    checks = _check(model, reference, writer.load(content))
+    if int8:
+        candidates = (
+            dataclasses.replace(c, content=writer.add_metadata(c.content, card, metadata))
+            for c in writer.int8_candidates(converted, int8)
+        )
+        content, measured = quantize.choose(int8, content, candidates, writer.load)
+        checks |= measured
     if any_size:
+        fixed_size = onnx.load(content)
         content, for_check = onnx.with_resizing(content, card)
-        verify.compare_resizing(card, runner, onnx.load(for_check))
+        verify.compare_resizing(card, fixed_size, onnx.load(for_check))
     return Export(content, outputs, checks)
+
+
+def _check(model: Model, reference: interface.Function, runner: interface.Runner) -> dict[str, Any]:
+    difference = verify.compare_with_model(model, reference, runner)
+    return {"runtime": runner.runtime, "largest_difference": difference}

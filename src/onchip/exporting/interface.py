@@ -41,12 +41,17 @@ def _log(probabilities: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(probabilities, 1e-37))
 
 
+def _centred_log(probabilities: np.ndarray) -> np.ndarray:
+    logs = _log(probabilities)
+    return logs - logs.mean(-1, keepdims=True)
+
+
 def _logit(probabilities: np.ndarray) -> np.ndarray:
     return _log(probabilities) - np.log(np.maximum(1 - probabilities, 3e-8))
 
 
 OUTPUTS = {
-    "single": Output("probabilities", "softmax", _log, "accuracy", "Accuracy"),
+    "single": Output("probabilities", "softmax", _centred_log, "accuracy", "accuracy"),
     "multi": Output("probabilities", "sigmoid", _logit, "map", "mAP"),
     "number": Output("value", "linear", lambda values: values, "r2", "R2"),
 }

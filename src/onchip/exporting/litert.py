@@ -1,8 +1,12 @@
 """Writes a model as .tflite with LiteRT's converter, quantises it, and runs it in LiteRT."""
 
+import contextlib
 import functools
 import io
+import re
+import warnings
 import zipfile
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,11 +16,14 @@ from jax import lax
 
 from onchip.core.errors import InputError
 from onchip.core.extras import optional
-from onchip.exporting.interface import INPUT, Function, Runner, in_order
+from onchip.exporting import quantize
+from onchip.exporting.interface import INPUT, OUTPUT_SCOPE, Function, Runner, in_order
+from onchip.exporting.quantize import Candidate, Quantization
 from onchip.exporting.trace import Op, Program, Tensor, trace
 from onchip.runs.model import Model, ModelCard
 
 SIGNATURE = "serving_default"
+WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 FIX = "Export it --to onnx."
 
 
@@ -59,7 +66,7 @@ def convert(model: Model, function: Function) -> bytes:
 def _replay(program: Program, pixels: jax.Array) -> list[jax.Array]:
     known = {program.input: pixels}
     for op in program.ops:
-        with jax.named_scope(op.scope or "model"):
+        with jax.named_scope(OUTPUT_SCOPE if OUTPUT_SCOPE in op.scope else "model"):
             results = _run(op, [known[x] if isinstance(x, Tensor) else x for x in op.inputs])
         known |= zip(op.outputs, results, strict=True)
     return [known[tensor] for tensor in in_order(program.outputs).values()]
@@ -70,9 +77,17 @@ def _run(op: Op, inputs: list[Any]) -> list[Any]:
         return [FUSED[op.name](*inputs)]
     if op.name == "dot_general":
         x, kernel = inputs
-        # The converter fails on a dense layer whose input has axes of size 1.
-        if kernel.ndim == 2 and op.params["dimension_numbers"] == (((x.ndim - 1,), (0,)), ((), ())):
-            return [(x.reshape(-1, len(kernel)) @ kernel).reshape(op.outputs[0].shape)]
+        dense = kernel.ndim == 2 and op.params["dimension_numbers"] == (
+            ((x.ndim - 1,), (0,)),
+            ((), ()),
+        )
+        if dense and x.ndim == 4:  # The converter fails on this product if the image is 1x1.
+            axes = "NHWC", "HWIO", "NHWC"
+            return [
+                lax.conv_general_dilated(
+                    x, kernel[None, None], (1, 1), "VALID", dimension_numbers=axes
+                )
+            ]
     if op.name == "mul" and (constants := [x for x in inputs if isinstance(x, np.ndarray)]):
         # It also fails to fold a convolution's gain, unless that is broadcast from a vector.
         (x,), gain = (x for x in inputs if x is not constants[0]), constants[0]
@@ -80,6 +95,70 @@ def _run(op: Op, inputs: list[Any]) -> list[Any]:
             return [x * lax.broadcast_in_dim(gain.ravel(), x.shape, [x.ndim - 1])]
     results = op.primitive.bind(*inputs, **op.primitive.get_bind_params(op.params))
     return results if op.primitive.multiple_results else [results]
+
+
+def int8_candidates(content: bytes, job: Quantization) -> Iterator[Candidate]:
+    """The int8 versions of a file, made with LiteRT's quantiser."""
+    optional("litert_quantizer")
+    sizes, kinds = _layers(content)
+    large = quantize.large_layers(sizes, quantize.FLOAT16_SHARES[0])
+    if (
+        sum(size for name, size in sizes.items() if kinds[name] == "CONV_2D")
+        > sum(sizes.values()) / 4
+    ):
+        yield Candidate.integer(
+            _quantize(content, _static, job.calibration), len(sizes), len(sizes), True
+        )
+    made = _quantize(content, functools.partial(_large_layers, large, kinds, dynamic=True))
+    yield Candidate.integer(made, len(large), len(sizes), False)
+    for share in quantize.FLOAT16_SHARES:
+        large = quantize.large_layers(sizes, share)
+        made = _quantize(content, functools.partial(_large_layers, large, kinds, dynamic=False))
+        yield Candidate.weights_only(made, len(large), len(sizes))
+
+
+def _layers(content: bytes) -> tuple[dict[str, int], dict[str, str]]:
+    """The size of the kernel and the operator of each layer, by the name of its result."""
+    from litert_quantizer.utils import tfl_flatbuffer_utils as utils
+
+    model, sizes, kinds = utils.read_model(bytearray(content)), {}, {}
+    tensors = model.subgraphs[0].tensors
+    for op in model.subgraphs[0].operators:
+        kind = utils.TFL_OP_CODE_TO_NAME.get(model.operatorCodes[op.opcodeIndex].builtinCode)
+        if kind in WEIGHTED and model.buffers[tensors[op.inputs[1]].buffer].data is not None:
+            name = tensors[op.outputs[0]].name.decode()
+            sizes[name], kinds[name] = int(np.prod(tensors[op.inputs[1]].shape)), kind
+    return sizes, kinds
+
+
+def _quantize(content: bytes, configure: Callable[[Any], None], calibration: Any = None) -> bytes:
+    from litert_quantizer.quantizer import Quantizer
+
+    configure(quantizer := Quantizer(bytearray(content)))
+    images = [
+        {INPUT: x[None].astype(np.float32)} for x in (() if calibration is None else calibration)
+    ]
+    # It has no setting that turns off all of its progress bars.
+    with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        ranges = quantizer.calibrate({SIGNATURE: images}, num_threads=1)
+        return bytes(quantizer.quantize(ranges, enable_progress_report=False).quantized_model)
+
+
+def _static(quantizer: Any) -> None:
+    """All in integers but the input, the outputs, and a last layer that was fused with those."""
+    ends = f"{OUTPUT_SCOPE}|{SIGNATURE}"
+    quantizer.add_static_config(".*", "*", 8, 8)
+    quantizer.update_quantization_recipe(ends, "*", algorithm_key="no_quantize")
+    quantizer.add_dynamic_config(ends, "FULLY_CONNECTED", 8)
+
+
+def _large_layers(large: set[str], kinds: dict[str, str], quantizer: Any, dynamic: bool) -> None:
+    """The layers in `large` get int8 weights, and the others float16."""
+    for kind in WEIGHTED:
+        quantizer.add_weight_only_config(".*", kind, 16, algorithm_key="float_casting")
+    add = quantizer.add_dynamic_config if dynamic else quantizer.add_weight_only_config
+    for name in sorted(large):
+        add(f"^{re.escape(name)};", kinds[name], 8)
 
 
 def add_metadata(content: bytes, card: ModelCard, metadata: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """Writes a model as ONNX by translating the operations that JAX traces, and runs the file."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax
 from onchip.core.errors import InputError
 from onchip.core.extras import optional
 from onchip.exporting.interface import INPUT, Function, Runner
+from onchip.exporting.quantize import Candidate, Quantization
 from onchip.runs.model import Model, ModelCard
 
 MAX_BYTES = 2_000_000_000
@@ -23,6 +25,12 @@ def convert(model: Model, function: Function) -> bytes:
     if sum(weight.nbytes for weight in jax.tree.leaves(variables)) > MAX_BYTES:
         raise InputError("This model is over 2 GB, which one ONNX file cannot hold.")
     return translate(function, variables, model.card.preprocess.shape).SerializeToString()
+
+
+def int8_candidates(content: bytes, job: Quantization) -> Iterator[Candidate]:
+    from onchip.exporting.onnx.int8 import candidates
+
+    return candidates(content, job)
 
 
 def add_metadata(content: bytes, card: ModelCard, metadata: bytes) -> bytes:

@@ -1,0 +1,170 @@
+"""The int8 versions of an ONNX model, made with ONNX Runtime's quantiser."""
+
+import contextlib
+import logging
+import math
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+from onnxruntime import quantization
+
+from onchip.exporting import quantize
+from onchip.exporting.interface import INPUT, OUTPUT_SCOPE
+from onchip.exporting.quantize import Candidate, Quantization
+
+WEIGHTED = ("Conv", "Gemm", "MatMul")
+BETWEEN_LAYERS = ("Add", "Relu", "Clip", "MaxPool", "Concat")
+RANKING_IMAGES = 4
+CPU = ["CPUExecutionProvider"]
+
+
+def candidates(content: bytes, job: Quantization) -> Iterator[Candidate]:
+    """Convolutional networks get fixed ranges. Others, as ONNX Runtime advises, do not."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, model = Path(folder, "model.onnx"), onnx.load_from_string(content)
+        sizes = _sizes(model)
+        convolutions = sum(sizes[n.name] for n in _layers(model) if n.op_type == "Conv")
+        static = convolutions > sum(sizes.values()) / 4
+        model = _fold(content, path) if convolutions else model
+        sizes = _sizes(model)
+        ranked = _by_sensitivity(model, job.calibration[:RANKING_IMAGES])
+        for count in (
+            dict.fromkeys(int(s * len(ranked)) for s in quantize.FLOAT_LAYER_SHARES)
+            if ranked
+            else ()
+        ):
+            with _no_logging():
+                _quantize(model, path, ranked[:count], job.calibration if static else None)
+            large = quantize.large_layers(sizes, quantize.FLOAT16_SHARES[0])
+            made = _compress_weights(onnx.load(path), large)
+            yield Candidate.integer(made, len(ranked) - count, len(sizes), static)
+    for share in quantize.FLOAT16_SHARES:
+        large = quantize.large_layers(sizes, share)
+        yield Candidate.weights_only(_compress_weights(_copy(model), large), len(large), len(sizes))
+
+
+def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.load_from_string(model.SerializeToString())
+
+
+@contextlib.contextmanager
+def _no_logging() -> Iterator[None]:
+    """The quantiser logs advice to the root logger, and would give that a handler for good."""
+    root, handler = logging.getLogger(), logging.NullHandler()
+    root.addHandler(handler)
+    try:
+        yield
+    finally:
+        root.removeHandler(handler)
+
+
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._inputs = ({INPUT: image[None].astype(np.float32)} for image in pixels)
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self._inputs, None)
+
+
+def _quantize(
+    model: onnx.ModelProto, path: Path, in_float: list[str], calibration: np.ndarray | None
+) -> None:
+    layers = {layer.name for layer in _layers(model)}
+    excluded = in_float + [
+        node.name
+        for node in model.graph.node
+        if node.name.startswith(OUTPUT_SCOPE)
+        or (node.op_type in WEIGHTED and node.name not in layers)
+    ]
+    # With 8-bit weights, sums overflow on x86 processors that lack VNNI. These have 7 bits.
+    settings = {"per_channel": True, "reduce_range": True, "nodes_to_exclude": excluded}
+    if calibration is None:
+        quantization.quantize_dynamic(_copy(model), path, ["MatMul"], **settings)
+        return
+    quantization.quantize_static(
+        _copy(model),
+        path,
+        _Reader(calibration),
+        op_types_to_quantize=[*WEIGHTED, *BETWEEN_LAYERS],
+        activation_type=quantization.QuantType.QUInt8,
+        **settings,
+    )
+
+
+def _by_sensitivity(model: onnx.ModelProto, pixels: np.ndarray) -> list[str]:
+    """The layers, first those whose input has the widest range for its usual channel's spread."""
+    layers = [layer for layer in _layers(model) if not layer.name.startswith(OUTPUT_SCOPE)]
+    probe, names = _copy(model), list(dict.fromkeys(layer.input[0] for layer in layers))
+    for name in names:
+        probe.graph.output.add(name=name)
+    session = onnxruntime.InferenceSession(probe.SerializeToString(), providers=CPU)
+    inputs = dict(zip(names, session.run(names, {INPUT: pixels.astype(np.float32)}), strict=False))
+
+    def spread_per_range(layer: Any) -> float:
+        x = np.moveaxis(inputs[layer.input[0]], 1 if layer.op_type == "Conv" else -1, -1)
+        return float(x.reshape(-1, x.shape[-1]).std(0).mean() / max(np.ptp(x), 1e-30))
+
+    return [layer.name for layer in sorted(layers, key=spread_per_range)]
+
+
+def _fold(content: bytes, path: Path) -> onnx.ModelProto:
+    """The model with BatchNorm folded into its convolutions, in standard operators only."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    onnxruntime.InferenceSession(content, options, providers=CPU)
+    model = onnx.load(path)
+    standard = [opset for opset in model.opset_import if not opset.domain]
+    del model.opset_import[:]
+    model.opset_import.extend(standard)
+    biases = {node.input[2] for node in model.graph.node if node.op_type == "Gemm"}
+    for tensor in model.graph.initializer:
+        if tensor.name in biases:
+            del tensor.dims[:-1]  # The quantiser takes a vector only.
+    return model
+
+
+def _layers(model: onnx.ModelProto) -> list[Any]:
+    """The nodes that multiply by a constant float kernel."""
+    constants = {t.name for t in model.graph.initializer if t.data_type == t.FLOAT}
+    return [n for n in model.graph.node if n.op_type in WEIGHTED and n.input[1] in constants]
+
+
+def _sizes(model: onnx.ModelProto) -> dict[str, int]:
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
+    return {layer.name: sizes[layer.input[1]] for layer in _layers(model)}
+
+
+def _compress_weights(model: onnx.ModelProto, large: set[str]) -> bytes:
+    """Store the kernels of float layers as int8 if they are in `large`, and otherwise as float16.
+
+    A runtime computes Cast and Mul once, when it loads the file. It would run DequantizeLinear for
+    every image.
+    """
+    graph, nodes = model.graph, []
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for name, layer in {layer.input[1]: layer for layer in _layers(model)}.items():
+        kernel = numpy_helper.to_array(constants[name])
+        inputs = tuple(range(1, kernel.ndim)) if layer.op_type == "Conv" else -2
+        step = np.maximum(np.abs(kernel).max(inputs, keepdims=True), 1e-30) / np.float32(127)
+        stored = (
+            np.rint(kernel / step).astype(np.int8)
+            if layer.name in large
+            else (kernel / step).astype(np.float16)
+        )
+        constants[name].CopyFrom(numpy_helper.from_array(stored, f"{name}_stored"))
+        graph.initializer.append(numpy_helper.from_array(step, f"{name}_step"))
+        cast = helper.make_node(
+            "Cast", [f"{name}_stored"], [f"{name}_steps"], to=onnx.TensorProto.FLOAT
+        )
+        nodes += [cast, helper.make_node("Mul", [f"{name}_steps", f"{name}_step"], [name])]
+    nodes += graph.node
+    del graph.node[:]
+    graph.node.extend(nodes)
+    return model.SerializeToString()
