@@ -245,7 +245,7 @@ def test_several_labels(model_file, folders, tmp_path):
 def test_a_number(model_file, folders, tmp_path, capsys):
     model, data = model_file("age", task="number", value_mean=10.0), folders(x="cd", y="d")
     assert [p["truth"] for p in predictions(model, data)] == [None] * 3
-    assert "labels are ignored" in capsys.readouterr().err
+    assert "ignoring their labels" in capsys.readouterr().err
     table = written(data / "x" / "t.csv", "file,size,age\n0.png,1.5,12.5\n1.png,2.5,9.5\n")
     result = onchip.predict(model, table, label="age", device="cpu", plot=tmp_path / "a.png")
     assert [p["value"] for p in result["predictions"]] == pytest.approx([10 + np.log(8), 10])

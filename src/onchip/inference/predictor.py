@@ -91,7 +91,8 @@ class Predictor:
         ]
 
     def __repr__(self) -> str:
-        return f"<onchip model ({self.card.architecture}): {first_few(self.classes)}>"
+        classes = first_few(self.classes) or "features only"
+        return f"<onchip model ({self.card.architecture}): {classes}>"
 
     def __reduce__(self) -> Any:
         raise InputError(

@@ -1,6 +1,7 @@
 """Chooses the images of DATA that `eval` and `predict` run a model on, and runs it on them."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import os
@@ -19,7 +20,7 @@ from onchip.data.dataset import SPLITS, Dataset, Problem, is_labelled
 from onchip.data.examples import Files
 from onchip.data.labels import class_counts, no_labels, relabel
 from onchip.data.skipped import Skipped
-from onchip.data.sources import open_data
+from onchip.data.sources import open_data, open_unlabelled
 from onchip.data.store import Rows, Store, build_store, streamed_store
 from onchip.inference.evaluate import batch_size_for
 from onchip.inference.forward import Forward, ModelOutputs
@@ -163,10 +164,13 @@ def select_images(
         try:
             return opened(task=task, label=label or trained_label, label_required=bool(label))
         except InputError as error:
-            if scoring or label or (other := opened()).task == task:
+            if scoring or label or split or classes is not None:
                 raise
-            note(f"The labels are ignored, because they do not suit this model. {error.cause}")
-            return _without_labels(other, task)
+            with contextlib.suppress(InputError):
+                unlabelled = open_unlabelled(data, cache=cache_root(cache))
+                note(f"Predicting all images and ignoring their labels. {error.cause}")
+                return _without_labels(unlabelled, task)
+            raise
 
     # A fault in RUN is found before the data is fetched, unless a Keras file needs its classes.
     hints = dataclasses.replace(
