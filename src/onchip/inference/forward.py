@@ -50,7 +50,8 @@ class Forward:
         self.card, self.target = model.card, target
         self._network = network_builder(model.card, module)(Compute.on(target))
         self._network.check_fit(model.params, model.state)
-        self._variables = jax.device_put((model.params, model.state), target.replicated)
+        variables = self._network.pack(model.params), model.state
+        self._variables = jax.device_put(variables, target.replicated)
         self._reference = model.reference
         self._programs: dict[int, Any] = {}
         self._devices_used: set[Any] = set()
