@@ -14,7 +14,7 @@ from onchip.ops.context import Compute, ForwardContext
 from onchip.ops.fused import cpus
 
 pytestmark = pytest.mark.slow
-ALONE = ForwardContext(Compute(alone=True), train=True)
+ALONE = ForwardContext(Compute(single_device=True), train=True)
 SEEDS = range(int(os.environ.get("ONCHIP_TEST_SHAPES", 6)))
 ACTIVATIONS = ["relu", "hard_swish", "silu", "none", "gelu"]
 

@@ -1,6 +1,7 @@
 """The compiled convolutions against `lax`, for each instruction set that this CPU has."""
 
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -12,14 +13,18 @@ import pytest
 from agreeing import PLAIN, assert_agree, normal
 
 from onchip import ops
+from onchip.core import notes
 from onchip.ops import choose, fused
 from onchip.ops.context import Compute, ForwardContext
-from onchip.ops.fused import cpus, kernels, runtime
-from onchip.ops.fused.layout import Layout
+from onchip.ops.fused import convolution, cpus
+from onchip.ops.fused.tiling import Layout
 from onchip.ops.shapes import pad
 
-pytestmark = pytest.mark.skipif(not cpus.usable(), reason="needs Linux on x86-64 with AVX2")
-ALONE = ForwardContext(Compute(alone=True), train=True)
+pytestmark = [
+    pytest.mark.skipif(not cpus.usable(), reason="needs Linux on x86-64 with AVX2"),
+    pytest.mark.slow,
+]
+FUSED = ForwardContext(Compute(single_device=True), train=True)
 SAME = (1, 1), (1, 1)
 SEEDS = range(int(os.environ.get("ONCHIP_TEST_SHAPES", 10)))
 
@@ -48,7 +53,7 @@ def test_convolution(cpu, seed):
     stride = (1, 2, 1, 1, 3)[seed % 5]
     # The reference is padded first: XLA's kernel gradient can be wrong for a negative padding.
     assert_agree(
-        lambda x, k: ops.conv(x, k, stride, padding, ALONE),
+        lambda x, k: ops.conv(x, k, stride, padding, FUSED),
         lambda x, k: ops.conv(pad(x, padding), k, stride, ops.NO_PADDING, PLAIN),
         *arrays,
         tolerance=1e-4,
@@ -56,17 +61,17 @@ def test_convolution(cpu, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
-def test_pooling_and_its_winners(cpu, seed):
+def test_pooling_and_its_gradient(cpu, seed):
     x, kernel, padding = layer([seed, cpu.lanes, 1], spare=2)
     side = 3 if seed % 10 == 8 else 2
-    # Rounding may turn a close race, so only a window with a clear winner passes a gradient.
+    # Rounding may reorder close values, so only a window with a clear maximum passes a gradient.
     y = np.asarray(ops.conv(x, kernel, 1, padding, PLAIN))
     batch, down, across, filters = len(y), y.shape[1] // side, y.shape[2] // side, y.shape[3]
     windows = y[:, : down * side, : across * side].reshape(batch, down, side, across, side, -1)
     ranked = np.sort(windows.transpose(0, 1, 3, 5, 2, 4).reshape(batch, down, across, filters, -1))
     clear = ranked[..., -1] - ranked[..., -2] > 2e-4 * np.abs(y).max()
     assert_agree(
-        lambda x, k: ops.conv_pool(x, k, padding, side, ALONE) * clear,
+        lambda x, k: ops.conv_pool(x, k, padding, side, FUSED) * clear,
         lambda x, k: ops.conv_pool(x, k, padding, side, PLAIN) * clear,
         x,
         kernel,
@@ -77,26 +82,26 @@ def test_pooling_and_its_winners(cpu, seed):
 @pytest.mark.parametrize("classes", [1, 7, 10, 16])
 def test_a_narrow_dense_layer(cpu, classes):
     x, kernel = normal(150, 401), normal(401, classes)
-    assert choose.fusing_dense(x.shape, kernel.shape, ALONE)
-    assert_agree(lambda x, k: ops.dense(x, k, ALONE), jax.numpy.matmul, x, kernel)
+    assert choose.fusing_dense(x.shape, kernel.shape, FUSED)
+    assert_agree(lambda x, k: ops.dense(x, k, FUSED), jax.numpy.matmul, x, kernel)
 
 
 def test_pooling_breaks_ties_as_lax_does_and_passes_nan_on(cpu):
     x, kernel = normal(2, 9, 8, 3).round(), np.sign(normal(3, 3, 3, 5))
     assert_agree(
-        lambda x, k: ops.conv_pool(x, k, SAME, 2, ALONE),
+        lambda x, k: ops.conv_pool(x, k, SAME, 2, FUSED),
         lambda x, k: ops.conv_pool(x, k, SAME, 2, PLAIN),
         x,
         kernel,
     )
     x[0, 0, 0], x[1, 4, 4] = np.nan, np.nan
     broken = np.isnan(ops.conv(x, kernel, 1, SAME, PLAIN))[:, :8].reshape(2, 4, 2, 4, 2, 5)
-    assert (np.isnan(ops.conv_pool(x, kernel, SAME, 2, ALONE)) == broken.any((2, 4))).all()
+    assert (np.isnan(ops.conv_pool(x, kernel, SAME, 2, FUSED)) == broken.any((2, 4))).all()
 
 
 def test_results_do_not_depend_on_which_thread_was_first(cpu):
     def gradients(x, kernel):
-        return jax.grad(lambda *a: (ops.conv_pool(*a, SAME, 2, ALONE) ** 2).sum(), (0, 1))(
+        return jax.grad(lambda *a: (ops.conv_pool(*a, SAME, 2, FUSED) ** 2).sum(), (0, 1))(
             x, kernel
         )
 
@@ -107,16 +112,16 @@ def test_results_do_not_depend_on_which_thread_was_first(cpu):
 def test_a_kernel_refuses_arrays_that_it_was_not_written_for(cpu):
     layout = Layout((2, 8, 8, 8), (3, 3, 8, 8), 1, SAME, (8, 8), (4, 4))
     with pytest.raises(TypeError, match="takes"):
-        kernels.convolution(layout, cpu)(normal(1, 8, 8, 8), normal(3, 3, 8, 8))
+        convolution._convolution_kernel(layout, cpu)(normal(1, 8, 8, 8), normal(3, 3, 8, 8))
 
 
 @pytest.mark.parametrize(
     "compute",
     [
         Compute(),
-        Compute("gpu", alone=True),
-        Compute(dtype="bfloat16", alone=True),
-        Compute(plain=True, alone=True),
+        Compute("gpu", single_device=True),
+        Compute(dtype="bfloat16", single_device=True),
+        Compute(plain=True, single_device=True),
     ],
 )
 def test_only_float32_on_one_cpu_device_is_fused(compute):
@@ -125,43 +130,43 @@ def test_only_float32_on_one_cpu_device_is_fused(compute):
 
 def test_the_environment_turns_fusing_off(monkeypatch):
     shapes = (8, 56, 56, 64), (3, 3, 64, 64), 1, SAME
-    assert choose.fusing(*shapes, ALONE) == fused.Plan(cpus.usable()[0], (4, 4), (4, 4))
+    assert choose.fusing(*shapes, FUSED) == fused.Plan(cpus.usable()[0], (4, 4), (4, 4))
     monkeypatch.setenv("ONCHIP_FUSED_KERNELS", "0")
-    assert choose.fusing(*shapes, ALONE) is None
+    assert choose.fusing(*shapes, FUSED) is None
 
 
-def test_the_handler_reads_the_structures_that_this_jaxlib_declares():
-    header = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text("utf-8")
-
-    def words(structure):
-        """The name of the field in each word. Every field is a word, or is padded to one."""
-        body = header.split(f"\nstruct XLA_FFI_{structure} {{")[1].split("};")[0]
-        lines = (line.split("//")[0].strip(" ;)") for line in body.splitlines())
-        names = []
-        for *kind, name in (line.replace("(", " ").split() for line in lines if line):
-            if kind[0] == "XLA_FFI_Api_Version":
-                names += [f"{name}.size", f"{name}.extension", name]
-            elif kind[0] in ("XLA_FFI_Args", "XLA_FFI_Rets", "XLA_FFI_Attrs"):
-                names += [f"{name}.{inner}" for inner in words(kind[0].removeprefix("XLA_FFI_"))]
-            else:
-                names.append(name.removeprefix("XLA_FFI_"))
-        return names
-
-    assert f"#define XLA_FFI_API_MAJOR {runtime.API_VERSION[0]}\n" in header
-    assert [words("Api")[word] for word in runtime.API.values()] == list(runtime.API)
-    frame = ["extension_start", "api", "ctx", "args.args", "rets.rets", "future"]
-    assert [words("CallFrame")[word] for word in runtime.FRAME.values()] == frame
-    assert words("Buffer")[runtime.BUFFER_DATA] == "data"
-    assert words("Metadata")[runtime.METADATA_VERSION] == "api_version"
-    assert words("Metadata")[runtime.METADATA_TRAITS] == "traits"
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("API_MAJOR 0", "API_MAJOR 1", "version 1."),
+        ("API_MINOR ", "API_MINOR 1", None),
+        ("  XLA_FFI_Args args;", "  void* added;\n  XLA_FFI_Args args;", "not compatible"),
+        ("(XLA_FFI_Future_Create);", "(XLA_FFI_Future_Make);", "not compatible"),
+        (None, None, "lacks the header"),
+    ],
+)
+def test_a_changed_xla_interface_turns_the_kernels_off(old, new, reason, tmp_path, monkeypatch):
+    name = "xla/ffi/api/c_api.h"
+    if old:
+        header = Path(jax.ffi.include_dir(), name).read_text("utf-8")
+        assert old in header
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(header.replace(old, new), "utf-8")
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
+    monkeypatch.setattr(cpus, "usable", functools.cache(cpus.usable.__wrapped__))
+    with notes.collect() as said:
+        plans = [choose.fusing((8, 56, 56, 64), (3, 3, 64, 64), 1, SAME, FUSED) for _ in range(2)]
+    assert (plans[0] is None) == bool(reason)
+    assert [reason in line for line in said] == [True] * bool(reason)
 
 
 def test_a_damaged_cached_kernel_is_compiled_again_and_runs_without_a_thread_pool(tmp_path):
     script = """
 import jax, numpy as np
 from onchip.hardware.select import select
-from onchip.models import compute, ops
-run = compute.Pass(compute.Compute.on(select("cpu", count=1)))
+from onchip import ops
+from onchip.ops.context import Compute, ForwardContext
+run = ForwardContext(Compute.on(select("cpu", count=1)))
 conv = jax.jit(lambda x, kernel: ops.conv(x, kernel, 1, ops.NO_PADDING, run).mean())
 print(round(float(conv(np.ones((8, 20, 20, 8), "f"), np.ones((3, 3, 8, 8), "f")))))
 """

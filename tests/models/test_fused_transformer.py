@@ -123,7 +123,7 @@ def test_a_vit_agrees_with_the_plain_one_in_outputs_and_every_gradient(cpu):
         classes=(ImageClass.of("a"), ImageClass.of("b")),
         preprocess=Preprocess(height=4, width=4, channels=3),
     )
-    fused, plain = (build(card, own) for own in (Compute(alone=True), Compute(plain=True)))
+    fused, plain = (build(card, own) for own in (Compute(single_device=True), Compute(plain=True)))
     params = {
         name: normal(*like.shape, seed=seed) / 3
         for seed, (name, like) in enumerate(plain.shapes[0].items())

@@ -44,7 +44,9 @@ def difference(model, pixels, expected):
     """The largest error of the logits, or of the features of a model without classes."""
     height, width = pixels.shape[2:]
     preprocess = dataclasses.replace(model.card.preprocess, height=height, width=width)
-    network = build(dataclasses.replace(model.card, preprocess=preprocess), Compute(alone=True))
+    network = build(
+        dataclasses.replace(model.card, preprocess=preprocess), Compute(single_device=True)
+    )
     logits, extras, _ = jax.jit(network.apply, static_argnums=4)(
         model.params, model.state, pixels.permute(0, 2, 3, 1).numpy(), None, False
     )

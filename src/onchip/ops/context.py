@@ -15,20 +15,24 @@ class Compute:
     platform: str = "cpu"
     dtype: str = "float32"
     plain: bool = False
-    """Use only the textbook `lax` operations: for exports, FLOP counts and reference results."""
-    alone: bool = False
-    """The program is sure to run on one device of `platform`, and so may hold code for it."""
+    """Use only the standard `lax` operations: for exports, FLOP counts and reference results."""
+    single_device: bool = False
+    """The program runs on exactly one device, so it may call kernels that cannot be sharded."""
     frozen_statistics: bool = False
     """In training, BatchNorm uses its stored mean and variance, and leaves them unchanged."""
 
     @classmethod
     def on(cls, target: Target) -> "Compute":
-        return cls(target.platform, target.precision, alone=len(target.devices) == 1)
+        return cls(target.platform, target.precision, single_device=len(target.devices) == 1)
 
     @property
     def fused_cpu(self) -> cpus.Cpu | None:
         """The processor to generate fused kernels for, or None where they cannot be used."""
-        suits = (self.platform, self.dtype) == ("cpu", "float32") and self.alone and not self.plain
+        suits = (
+            (self.platform, self.dtype) == ("cpu", "float32")
+            and self.single_device
+            and not self.plain
+        )
         return cpus.best() if suits else None
 
 

@@ -1,8 +1,8 @@
 """Stride-1 convolution of small images as matrix products, by way of a Fourier transform.
 
 A product of two complex numbers is a sum of three real products, of their projections on lines
-120 degrees apart. So every constant here is a cosine, and the channels meet in one real matrix
-product for each of about 1.5 terms a pixel, where a direct 5x5 convolution needs 25.
+120 degrees apart. So every constant here is a cosine, and the channels are summed in one real
+matrix product for each of about 1.5 terms a pixel, where a direct 5x5 convolution needs 25.
 
 Inside, arrays are (height, width, batch, channel), which lets all products run without copies.
 """
@@ -34,7 +34,7 @@ def conv(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
     if columns == 1 and rows > 1:
         return conv(x.swapaxes(1, 2), kernel.swapaxes(0, 1), padding[::-1]).swapaxes(1, 2)
     if rows == 1 and x.shape[1] > 1 and padding[0] == (0, 0):
-        # Rows do not meet, so each is an image of its own.
+        # Rows are independent, so each is an image of its own.
         y = conv(x.reshape(-1, 1, *x.shape[2:]), kernel, padding)
         return y.reshape(*x.shape[:2], *y.shape[2:])
     return _conv(x.transpose(1, 2, 0, 3), kernel, padding).transpose(2, 0, 1, 3)
@@ -53,18 +53,18 @@ def _conv(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
 def _forward(x: jax.Array, kernel: jax.Array, padding: Padding) -> tuple[jax.Array, tuple]:
     size, window = x.shape[:2], kernel.shape[:2]
     plan = _plan(size, window, padding)
-    waves = _analyse(x, plan.inputs)
+    spectrum = _to_spectrum(x, plan.inputs)
     filters = jnp.tensordot(plan.kernel, kernel, 2)
-    y = _synthesise(waves @ filters, plan.outputs)
-    return y, (x, kernel, waves, filters)
+    y = _from_spectrum(spectrum @ filters, plan.outputs)
+    return y, (x, kernel, spectrum, filters)
 
 
 def _backward(padding: Padding, saved: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, kernel, waves, filters = saved
+    x, kernel, spectrum, filters = saved
     plan = _plan(x.shape[:2], kernel.shape[:2], padding)
-    d_waves = _analyse(dy, plan.outputs)
-    dx = _synthesise(jnp.einsum("tnk,tck->tnc", d_waves, filters), plan.inputs)
-    d_filters = jnp.einsum("tnc,tnk->tck", waves, d_waves)
+    d_spectrum = _to_spectrum(dy, plan.outputs)
+    dx = _from_spectrum(jnp.einsum("tnk,tck->tnc", d_spectrum, filters), plan.inputs)
+    d_filters = jnp.einsum("tnc,tnk->tck", spectrum, d_spectrum)
     return dx, jnp.tensordot(plan.kernel.transpose(1, 2, 0), d_filters, 1)
 
 
@@ -81,23 +81,23 @@ class Plan(NamedTuple):
 
 
 @no_fusion()
-def _analyse(x: jax.Array, transform: Transform) -> jax.Array:
+def _to_spectrum(x: jax.Array, transform: Transform) -> jax.Array:
     """(row, column, batch, channel) to (term, batch, channel)."""
     if len(transform) == 1:
         return jnp.tensordot(transform[0], x, 2)
     rows, columns = transform
     half = jnp.tensordot(rows, x, 1)
-    waves = lax.dot_general(columns, half, (((2, 3), (1, 2)), ((0,), (0,))))
-    return waves.reshape(-1, *x.shape[2:])
+    spectrum = lax.dot_general(columns, half, (((2, 3), (1, 2)), ((0,), (0,))))
+    return spectrum.reshape(-1, *x.shape[2:])
 
 
 @no_fusion()
-def _synthesise(waves: jax.Array, transform: Transform) -> jax.Array:
-    """The transpose of `_analyse`."""
+def _from_spectrum(spectrum: jax.Array, transform: Transform) -> jax.Array:
+    """The transpose of `_to_spectrum`."""
     if len(transform) == 1:
-        return jnp.tensordot(transform[0].transpose(1, 2, 0), waves, 1)
+        return jnp.tensordot(transform[0].transpose(1, 2, 0), spectrum, 1)
     rows, columns = transform
-    grouped = waves.reshape(*columns.shape[:2], *waves.shape[1:])
+    grouped = spectrum.reshape(*columns.shape[:2], *spectrum.shape[1:])
     half = lax.dot_general(columns.transpose(0, 2, 3, 1), grouped, (((3,), (1,)), ((0,), (0,))))
     return jnp.tensordot(rows.transpose(2, 0, 1), half, 2)
 

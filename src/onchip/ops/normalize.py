@@ -46,7 +46,7 @@ def _total(x: jax.Array) -> jax.Array:
 
 
 def keep_mask(key: jax.Array, shape: tuple[int, ...], rate: float) -> jax.Array:
-    """True with probability 1 - rate. Costs a dozen integer operations a value, and no memory."""
+    """True with probability 1 - rate. Costs a dozen integer operations per value, and no memory."""
     words = jax.random.key_data(key)
     position = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
     # The second word enters between the rounds, so that no two keys give shifted copies.

@@ -1,4 +1,4 @@
-"""Any convolution as one matrix product: each window's pixels are copied into a row."""
+"""Any convolution as one matrix product: each window is copied into a row (im2col)."""
 
 import functools
 

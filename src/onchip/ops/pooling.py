@@ -31,7 +31,7 @@ def _max_pool(
 def _forward(
     x: jax.Array, size: Size, window: int, stride: int, padding: Padding, on_cpu: bool
 ) -> tuple[jax.Array, jax.Array]:
-    pool = _first_maximum_apart if on_cpu else _first_maximum
+    pool = _first_maximum_unfused if on_cpu else _first_maximum
     return pool(pad(x, padding, -np.inf), window, stride)
 
 
@@ -55,7 +55,7 @@ def _first_maximum(x: jax.Array, window: int, stride: int) -> tuple[jax.Array, j
     return best, winner.astype(np.int8)
 
 
-_first_maximum_apart = no_fusion(1, 2)(_first_maximum)
+_first_maximum_unfused = no_fusion(1, 2)(_first_maximum)
 
 
 def _backward(

@@ -42,7 +42,7 @@ def windows(x: jax.Array, window: Size, stride: int) -> jax.Array:
     batch, _, width, channels = x.shape
     starts = _corners(x, window, stride)[..., None] + width * np.arange(window[0])
     if channels < FEW_CHANNELS:
-        # A window's row lies in one piece, which is long enough to copy as vectors.
+        # A window's row is contiguous, and long enough to copy as vectors.
         axes = lax.GatherDimensionNumbers((0, 4), (), (1,))
         sizes = batch, window[1] * channels
         flat, index = x.reshape(batch, -1), starts[..., None] * channels
@@ -79,7 +79,7 @@ def overlap_add(
     padding: Padding,
     size: Size,
 ) -> jax.Array:
-    """Sum what each window gives back to its pixels, in one pass and without a scatter.
+    """Add overlapping windows back into an image, in one pass and without a scatter.
 
     The window is cut into blocks of `stride` by `stride` positions, whose copies never overlap.
     `block(rows, columns)` gives one, as (batch, height, row, width, column, channel).

@@ -1,7 +1,7 @@
 """Stride-1 convolution of large images by Winograd's minimal filtering (Lavin and Gray, 2015).
 
 Overlapping tiles of the image, and the kernel, are evaluated as polynomials at a few points. The
-channels meet in one matrix product a point, and interpolation gives a tile of the output.
+channels are summed in one matrix product per point, and interpolation gives a tile of the output.
 """
 
 import functools
@@ -24,7 +24,7 @@ POINTS = {
     7: (3 / 8, -3 / 8, 3 / 4, -3 / 4, 2, -2),
     8: (0, 1 / 2, -1 / 2, 1, -1, 2, -2),
 }
-"""By their number with infinity: the simple fractions that magnify rounding errors least."""
+"""By their count, which includes infinity. These fractions magnify rounding errors least."""
 
 
 class Plan(NamedTuple):
@@ -50,7 +50,7 @@ def _forward(
     padded = pad(x, ((top, bottom + -height % tile), (left, right + -width % tile)))
     values = _evaluate_tiles(padded, plan.inputs, tile)
     filters = product(plan.kernel, kernel, 2)
-    tiles = product(plan.outputs.transpose(1, 2, 0), _mix(values, filters), 1)
+    tiles = product(plan.outputs.transpose(1, 2, 0), _multiply(values, filters), 1)
     _, _, batch, down, across, _ = tiles.shape
     y = tiles.transpose(2, 3, 0, 4, 1, 5).reshape(batch, down * tile, across * tile, -1)
     return y[:, :height, :width], (x, kernel, values, filters)
@@ -64,7 +64,7 @@ def _backward(
     _, batch, down, across, _ = values.shape
     dy = pad(dy, ((0, down * tile - dy.shape[1]), (0, across * tile - dy.shape[2])))
     tiles = dy.reshape(batch, down, tile, across, tile, -1).transpose(2, 4, 0, 1, 3, 5)
-    d_values, d_filters = _mix_gradients(values, filters, product(plan.outputs, tiles, 2))
+    d_values, d_filters = _multiply_gradients(values, filters, product(plan.outputs, tiles, 2))
     d_tiles = product(plan.inputs.transpose(1, 2, 0), d_values, 1)
 
     def block(rows: slice, columns: slice) -> jax.Array:
@@ -84,15 +84,15 @@ def _evaluate_tiles(x: jax.Array, matrix: np.ndarray, tile: int) -> jax.Array:
 
 
 @no_fusion()
-def _mix(values: jax.Array, filters: jax.Array) -> jax.Array:
+def _multiply(values: jax.Array, filters: jax.Array) -> jax.Array:
     return jnp.einsum("pnhwc,pck->pnhwk", values, filters)
 
 
 @no_fusion()
-def _mix_gradients(
-    values: jax.Array, filters: jax.Array, d_mixed: jax.Array
+def _multiply_gradients(
+    values: jax.Array, filters: jax.Array, d_multiplyed: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    rows, d_rows = (a.reshape(len(a), -1, a.shape[-1]) for a in (values, d_mixed))
+    rows, d_rows = (a.reshape(len(a), -1, a.shape[-1]) for a in (values, d_multiplyed))
     d_values = jnp.einsum("ptk,pck->ptc", d_rows, filters).reshape(values.shape)
     return d_values, jnp.einsum("ptc,ptk->pck", rows, d_rows)
 

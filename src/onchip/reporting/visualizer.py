@@ -65,7 +65,7 @@ class Visualizer:
     def _program(self) -> Any:
         # Left unoptimised: for a few images, compiling is what takes the time.
         tuned = self.by_gradient and self._setup.forward_flops > PLAIN_FLOPS
-        compute = Compute(self._device().platform, plain=not tuned, alone=True)
+        compute = Compute(self._device().platform, plain=not tuned, single_device=True)
         forward = functools.partial(
             _activations_and_heat, self._setup.network_for(compute), self._setup, self.by_gradient
         )

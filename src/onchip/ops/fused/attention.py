@@ -15,8 +15,7 @@ import numpy as np
 from onchip.ops.fused.cpus import Cpu
 from onchip.ops.fused.functions import LOG2_E, exp2
 from onchip.ops.fused.ir import Code, Index, Int, Pointer, Vector
-from onchip.ops.fused.matmul import allocate, copy, floats_needed, multiply, panel_width
-from onchip.ops.fused.products import Matrix
+from onchip.ops.fused.matrices import Matrix, allocate, copy, floats_needed, multiply, panel_width
 from onchip.ops.fused.runtime import Kernel
 
 
@@ -69,7 +68,7 @@ def forward(shape: Attention, cpu: Cpu) -> Kernel:
         arguments=[shape.qkv],
         results=[shape.result],
         work=work,
-        pieces=shape.batch * shape.heads,
+        tasks=shape.batch * shape.heads,
         memory=floats_needed(scratch),
     )
 
@@ -109,7 +108,7 @@ def gradient(shape: Attention, cpu: Cpu) -> Kernel:
         arguments=[shape.qkv, shape.result],
         results=[shape.qkv],
         work=work,
-        pieces=shape.batch * shape.heads,
+        tasks=shape.batch * shape.heads,
         memory=floats_needed(scratch),
     )
 

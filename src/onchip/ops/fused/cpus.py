@@ -1,4 +1,4 @@
-"""The processors that kernels are written for."""
+"""The processors that kernels can be generated for."""
 
 import dataclasses
 import functools
@@ -7,7 +7,9 @@ import os
 import platform
 import sys
 
+from onchip.core import notes
 from onchip.hardware import host
+from onchip.ops.fused import ffi
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,5 +36,11 @@ def usable() -> tuple[Cpu, ...]:
         return ()
     if not importlib.util.find_spec("llvmlite"):
         return ()
-    suited = (cpu for cpu in (AVX512, AVX2) if host.cpu_flags().issuperset(cpu.flags))
+    suited = [cpu for cpu in (AVX512, AVX2) if host.cpu_flags().issuperset(cpu.flags)]
+    if suited and (reason := ffi.incompatibility()):
+        notes.note(
+            f"The fused CPU kernels are off, because {reason}. Slower ones in JAX run instead. "
+            "Upgrade onchip, or install the version of JAX that it requires."
+        )
+        return ()
     return tuple(dataclasses.replace(cpu, cores=host.usable_cores()) for cpu in suited)

@@ -386,12 +386,12 @@ def _activate(u: Vector, activation: Activation) -> tuple[Vector, Vector]:
         case "none":
             return u, one
         case "relu":
-            return u.at_least(zero), u.compare("fcmp ogt", zero).choose(one, zero)
+            return u.at_least(zero), u.compare("fcmp ogt", zero).select(one, zero)
         case "hard_swish":
             ramp = u.full(0.5).plus_product(u, u.full(1 / 6))
             high, low = ramp.compare("fcmp ogt", one), ramp.compare("fcmp olt", zero)
             slope = ramp.plus_product(u, u.full(1 / 6))
-            gate, slope = (high.choose(one, low.choose(zero, own)) for own in (ramp, slope))
+            gate, slope = (high.select(one, low.select(zero, own)) for own in (ramp, slope))
             return u * gate, slope
         case "silu":
             gate = one / (one + functions.exp2(u.at_least(u.full(-60)) * u.full(-functions.LOG2_E)))
@@ -421,6 +421,6 @@ def _kernel(
         arguments=[jax.ShapeDtypeStruct(shape, np.float32) for shape in arguments.values()],
         results=[jax.ShapeDtypeStruct(shape, np.float32) for shape in results.values()],
         work=by_name,
-        pieces=tasks,
+        tasks=tasks,
         memory=memory + -memory % CACHE_LINE + CACHE_LINE,
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onchip.ops.fused.cpus import Cpu
 from onchip.ops.fused.ir import Code, Index, Int, Pointer, Vector
-from onchip.ops.fused.products import Matrix, add_term
+from onchip.ops.fused.matrices import Matrix, add_term
 
 MAX_STRIP = 14
 DEPTHWISE_STRIP = 7

@@ -33,7 +33,7 @@ def gelu(x: Vector) -> tuple[Vector, Vector]:
     """The exact (erf) form, and its derivative. LLVM drops whichever is not used."""
     tail = exp2(_polynomial(LOG2_TAIL, abs(x)))
     value = x.at_least(x.full(0)).plus_product(-abs(x), tail)
-    below = x.compare("fcmp olt", x.full(0)).choose(tail, x.full(1) - tail)
+    below = x.compare("fcmp olt", x.full(0)).select(tail, x.full(1) - tail)
     density = exp2(_polynomial((-math.log2(2 * math.pi) / 2, -LOG2_E / 2), x * x))
     return value, below.plus_product(x, density)
 

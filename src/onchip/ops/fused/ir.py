@@ -43,7 +43,7 @@ class Flag(Value):
 
     __rand__ = __and__
 
-    def choose(self, yes: V, no: V) -> V:
+    def select(self, yes: V, no: V) -> V:
         return _derived(type(yes), self, yes.type, f"select {self}, {yes}, {no}")
 
 
@@ -68,11 +68,11 @@ class Int(Value):
         return self._apply("udiv", other, 1), self._apply("urem", other)
 
     def below(self, other: Index) -> Flag:
-        """From 0 up to `other`: a negative number is below nothing."""
+        """From 0 up to `other`: the comparison is unsigned, so a negative number fails."""
         return _derived(Flag, self, "i1", f"icmp ult {self}, {self.code.integer(other).name}")
 
     def at_most(self, other: Index) -> Int:
-        return self.below(other).choose(self, self.code.integer(other))
+        return self.below(other).select(self, self.code.integer(other))
 
     def address_of(self, element: str) -> Pointer:
         return _derived(Pointer, self, f"{element}*", f"inttoptr {self} to {element}*")
@@ -121,7 +121,7 @@ class Vector(Value):
 
     def at_least(self, other: Vector) -> Vector:
         """The maximum. A NaN in `self` is kept."""
-        return other.compare("fcmp ogt", self).choose(other, self)
+        return other.compare("fcmp ogt", self).select(other, self)
 
     def shift_bits_left(self, count: int) -> Vector:
         """Treats each float's bits as an integer."""
@@ -241,7 +241,7 @@ class Code:
         self.write(f"br label %{after}")
         self._begin(after)
 
-    def leave(self) -> None:
+    def return_early(self) -> None:
         self.write("ret void")
         self._begin(self._labels()[1])
 

@@ -35,7 +35,8 @@ def _kernel(rows: int, columns: int, epsilon: float, cpu: Cpu) -> Kernel:
         for at, width in code.chunks(2 * columns, cpu.lanes):
             (sums + at).store(code.floats(0, width))
         for row in code.range(task * task_rows, ((task + 1) * task_rows).at_most(rows)):
-            write_row(*(own + row * columns for own in (x, dy, y, dx)), scale, bias, sums)
+            at_row = row * columns
+            write_row(x + at_row, dy + at_row, y + at_row, dx + at_row, scale, bias, sums)
 
     def write_row(
         x: Pointer,
@@ -72,6 +73,6 @@ def _kernel(rows: int, columns: int, epsilon: float, cpu: Cpu) -> Kernel:
         arguments=[matrix, vector, vector, matrix],
         results=[matrix, matrix, partial_sums],
         work=work,
-        pieces=tasks,
+        tasks=tasks,
         memory=0,
     )

@@ -17,15 +17,20 @@ import numpy as np
 
 from onchip.ops.fused import functions
 from onchip.ops.fused.cpus import Cpu
-from onchip.ops.fused.ir import Code, Flag, Index, Int, Pointer, Vector
-from onchip.ops.fused.layout import Cut
-from onchip.ops.fused.products import Matrix, add_term
+from onchip.ops.fused.ir import Code, Int, Pointer
+from onchip.ops.fused.matrices import (
+    STRIP,
+    UNROLL,
+    Matrix,
+    Partition,
+    allocate,
+    copy,
+    floats_needed,
+    multiply_strip,
+    panel_width,
+)
 from onchip.ops.fused.runtime import CACHE_LINE, Kernel
 
-STRIP = 6
-"""Rows whose sums are in registers at once."""
-UNROLL = 4
-L1_FLOATS = 8192
 MAX_DEPTH, MAX_ROWS, MAX_SUMS = 384, 216, 84_000
 """A block of the left matrix, two panels and the partial sums then fit in 1 MB of L2 cache."""
 PACK_FROM_ROWS = 3 * MAX_ROWS
@@ -111,7 +116,7 @@ def pack(cpu: Cpu, matrix: jax.Array, transpose: bool = False) -> jax.Array:
 def _pack_kernel(depth: int, columns: int, transpose: bool, cpu: Cpu) -> Kernel:
     width, shape = panel_width(cpu), (columns, depth) if transpose else (depth, columns)
     # Tasks take whole stored rows, and so read memory in order.
-    rows = Cut(shape[0], min(shape[0], width if transpose else CACHE_LINE))
+    rows = Partition(shape[0], min(shape[0], width if transpose else CACHE_LINE))
 
     def work(code: Code, task: Int, buffers: list[Pointer], memory: Pointer) -> None:
         source, top = Matrix(buffers[0], *shape, shape[1]), rows.start(task)
@@ -130,15 +135,15 @@ def _pack_kernel(depth: int, columns: int, transpose: bool, cpu: Cpu) -> Kernel:
         arguments=[jax.ShapeDtypeStruct(shape, np.float32)],
         results=[jax.ShapeDtypeStruct((columns // width, depth, width), np.float32)],
         work=work,
-        pieces=rows.blocks,
+        tasks=rows.blocks,
         memory=0,
     )
 
 
 class Blocks(NamedTuple):
-    rows: Cut
-    depth: Cut
-    columns: Cut
+    rows: Partition
+    depth: Partition
+    columns: Partition
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,11 +180,11 @@ class Product:
 
     def blocks(self, cpu: Cpu) -> Blocks:
         """The division of rows, depth and columns with the lowest estimated time."""
-        depth, panel = Cut.evenly(self.depth, MAX_DEPTH, CACHE_LINE), panel_width(cpu)
+        depth, panel = Partition.evenly(self.depth, MAX_DEPTH, CACHE_LINE), panel_width(cpu)
 
-        def cuts(total: int, most: int, unit: int) -> list[Cut]:
+        def partitions(total: int, most: int, unit: int) -> list[Partition]:
             sizes = range(unit, min(total, most) + unit, unit)
-            return sorted({Cut.evenly(total, size, unit) for size in sizes})
+            return sorted({Partition.evenly(total, size, unit) for size in sizes})
 
         def time(blocks: Blocks) -> float:
             rows, _, columns = blocks
@@ -192,8 +197,8 @@ class Product:
 
         choices = [
             Blocks(rows, depth, columns)
-            for rows in cuts(self.rows, MAX_ROWS, STRIP)
-            for columns in cuts(self.columns, self.columns, panel)
+            for rows in partitions(self.rows, MAX_ROWS, STRIP)
+            for columns in partitions(self.columns, self.columns, panel)
             if depth.blocks == 1 or rows.size * columns.size <= MAX_SUMS
         ]
         return min(choices, key=time)
@@ -208,7 +213,7 @@ def _kernel(product: Product, cpu: Cpu) -> Kernel:
         arguments=[jax.ShapeDtypeStruct(s, np.float32) for s in product.arguments(cpu).values()],
         results=[jax.ShapeDtypeStruct(s, np.float32) for s in product.results.values()],
         work=lambda code, *arguments: _Task(product, blocks, cpu, *arguments).write(),
-        pieces=blocks.rows.blocks * blocks.columns.blocks,
+        tasks=blocks.rows.blocks * blocks.columns.blocks,
         memory=floats_needed(_scratch_shapes(product, blocks, cpu)),
     )
 
@@ -260,7 +265,7 @@ class _Task:
     def write(self) -> None:
         code, left, depth = self.code, self.left, self.blocks.depth.size
         if self.norm:
-            left = _layer_norm(self.cpu, left, *self.norm, self.product.epsilon, self.left_copy)
+            left = _layer_norm(self.cpu, left, self.norm, self.product.epsilon, self.left_copy)
         for start, terms in code.chunks(left.columns, depth):
             strips = left.block(0, start, left.rows, terms)
             if self.product.transposes[0]:
@@ -276,14 +281,14 @@ class _Task:
         zero, more = code.integer(0), (start + terms).below(self.product.depth)
         beside = (column + width).below(self.blocks.columns.size)
         # After the last panel comes the first, which the thread's next task probably needs.
-        next_start = beside.choose(start, more.choose(start + terms, zero))
-        upcoming = self._panel(next_start, beside.choose(column + width, zero), terms, width)
+        next_start = beside.select(start, more.select(start + terms, zero))
+        upcoming = self._panel(next_start, beside.select(column + width, zero), terms, width)
         last, several = (
             code.integer(self.product.depth - 1).below(start + terms),
             self.blocks.depth.blocks > 1,
         )
         for row, count in code.chunks(left.rows, STRIP):
-            sums = self.sums.block(*((row, column) if several else (0, 0)), count, width)
+            sums = self.sums.block(row if several else 0, column if several else 0, count, width)
             tiles = {
                 name: own.block(row, column, count, width) for name, own in self.outputs.items()
             }
@@ -327,13 +332,13 @@ def _prefetcher(panel: Matrix, strip: Int) -> Callable[[Int], None]:
 
 
 def _layer_norm(
-    cpu: Cpu, x: Matrix, scale: Matrix, offset: Matrix, epsilon: float, result: Matrix
+    cpu: Cpu, x: Matrix, weights: list[Matrix], epsilon: float, result: Matrix
 ) -> Matrix:
     code = x.start.code
     for row in code.range(0, x.rows):
         read, _ = functions.standardise(cpu, x.at(row, 0), x.columns, epsilon)
         for at, width in code.chunks(x.columns, cpu.lanes):
-            gain, shift = (own.at(0, at).load(width) for own in (scale, offset))
+            gain, shift = (own.at(0, at).load(width) for own in weights)
             result.at(row, at).store(shift.plus_product(read(at, width), gain))
     return result
 
@@ -356,109 +361,3 @@ def _finish(sums: Matrix, tiles: dict[str, Matrix], gelu: bool) -> None:
         if "residual" in places:
             value += places["residual"].load(width)
         places["result"].store(value)
-
-
-def panel_width(cpu: Cpu) -> int:
-    """Registers hold STRIP rows of sums, one row of the panel and one value of the strip."""
-    return (cpu.registers - 1) // (STRIP + 1) * cpu.lanes
-
-
-def padded(count: int) -> int:
-    return count + -count % CACHE_LINE
-
-
-def floats_needed(shapes: Sequence[tuple[int, int]]) -> int:
-    return sum(rows * padded(columns) for rows, columns in shapes)
-
-
-def allocate(memory: Pointer, shapes: Sequence[tuple[int, int]]) -> list[Matrix]:
-    """Matrices in scratch memory, with each row padded to whole cache lines."""
-    return [
-        Matrix(memory + floats_needed(shapes[:number]), rows, columns, padded(columns))
-        for number, (rows, columns) in enumerate(shapes)
-    ]
-
-
-def copy(cpu: Cpu, source: Matrix, scratch: Matrix) -> Matrix:
-    """Copy a matrix of either layout into a corner of `scratch`, padding its rows with zeros."""
-    code, lanes = source.start.code, cpu.lanes
-    if source.column_step == 1:
-        for row in code.range(0, source.rows):
-            for at in range(0, source.columns, lanes):
-                value = source.at(row, at).load(min(lanes, source.columns - at))
-                scratch.at(row, at).store(value.resized(lanes))
-    else:
-        for column, width in code.chunks(source.columns, lanes):
-            for top, count in code.chunks(source.rows, lanes):
-                corner = source.at(top, column)
-                places = (corner + j * source.column_step for j in range(width))
-                square = [place.load(count).resized(lanes) for place in places]
-                square += [code.floats(0, lanes)] * (lanes - width)
-                for i, value in enumerate(_transpose(square)[:count]):
-                    (scratch.at(top, column) + i * scratch.row_step).store(value)
-    return scratch.block(0, 0, source.rows, source.columns)
-
-
-def _transpose(square: list[Vector]) -> list[Vector]:
-    """Each round swaps one bit of the row's number with that bit of the lane's."""
-    size = len(square)
-    for bit in (1 << n for n in range(size.bit_length() - 1)):
-        square = [
-            square[row & ~bit].shuffle(
-                square[row | bit],
-                [(lane & ~bit | row & bit) + size * bool(lane & bit) for lane in range(size)],
-            )
-            for row in range(size)
-        ]
-    return square
-
-
-def multiply_strip(
-    cpu: Cpu,
-    strip: Matrix,
-    panel: Matrix,
-    sums: Matrix,
-    fresh: Flag | bool = True,
-    prefetch: Callable[[Int], None] = lambda turn: None,
-) -> None:
-    """Add strip @ panel to `sums`, or replace them if `fresh`. `panel` and `sums` are padded."""
-    code, lanes = sums.start.code, cpu.lanes
-    parts = [(at, lanes) for at in range(0, panel.columns, lanes)]
-    places = [sums.at(row, at) for row in range(strip.rows) for at, _ in parts]
-    zero = code.floats(0, lanes)
-    if isinstance(fresh, Flag):
-        with code.when(fresh):
-            for place in places:
-                place.store(zero)
-    totals = [zero if fresh is True else place.load(lanes) for place in places]
-
-    def add_terms(first: Index, count: int, totals: list[Vector]) -> list[Vector]:
-        left, right = strip.block(0, first, strip.rows, count), panel.block(first, 0, count, 1)
-        for term in range(count):
-            if panel.rows * panel.columns > L1_FLOATS:
-                for at in range(0, panel.columns, CACHE_LINE):
-                    right.at(term + UNROLL, at).prefetch(level=1)
-            totals = add_term(left, right, parts, term, totals)
-        return totals
-
-    def add_turn(turn: Int, totals: list[Vector]) -> list[Vector]:
-        prefetch(turn)
-        return add_terms(turn * UNROLL, UNROLL, totals)
-
-    turns, rest = divmod(strip.columns, UNROLL)
-    totals = add_terms(turns * UNROLL, rest, code.fold(0, turns, totals, add_turn))
-    for place, total in zip(places, totals, strict=True):
-        place.store(total)
-
-
-def multiply(
-    cpu: Cpu, left: Matrix, right: Matrix, sums: Matrix, fresh: Flag | bool = True
-) -> Matrix:
-    """`multiply_strip` for whole matrices that are in cache. Returns the corner of `sums` used."""
-    code = sums.start.code
-    for column, width in code.chunks(right.columns, panel_width(cpu)):
-        panel = right.block(0, column, right.rows, width)
-        for row, count in code.chunks(left.rows, STRIP):
-            strip = left.block(row, 0, count, left.columns)
-            multiply_strip(cpu, strip, panel, sums.block(row, column, count, width), fresh)
-    return sums.block(0, 0, left.rows, right.columns)

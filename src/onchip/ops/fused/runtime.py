@@ -1,7 +1,4 @@
-"""Compiles a kernel with llvmlite, and gives XLA a handler that runs it on its own threads.
-
-The numbers are places, in 8-byte words, in the structures of `xla/ffi/api/c_api.h`.
-"""
+"""Compiles a kernel with llvmlite, and gives XLA a handler that runs it on its own threads."""
 
 import dataclasses
 import functools
@@ -15,36 +12,27 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from onchip.hardware import compile_cache
+from onchip.ops.fused import ffi
 from onchip.ops.fused.cpus import Cpu
 from onchip.ops.fused.ir import Code, Int, Pointer
 
-API_VERSION = 0, 3
-FRAME = {"extension": 1, "api": 2, "context": 3, "arguments": 9, "results": 14, "future": 21}
-API = {
-    "Error_Destroy": 8,
-    "ThreadPool_Schedule": 17,
-    "Future_Create": 19,
-    "Future_SetAvailable": 20,
-}
-BUFFER_DATA, EXTENSION_METADATA, METADATA_VERSION, METADATA_TRAITS = 3, 3, 3, 4
-
-# The threads share these words, at the start of the last result. Their own memory follows.
-NEXT_PIECE, NEXT_WORKER, FINISHED, API_ADDRESS, FUTURE, BUFFERS = 0, 8, 9, 10, 11, 12
+# The threads share these words, at the start of the last result. Their scratch memory follows.
+NEXT_TASK, NEXT_WORKER, FINISHED, API_ADDRESS, FUTURE, BUFFERS = 0, 8, 9, 10, 11, 12
 SHARED_FLOATS = 64
 CACHE_LINE = 16
 """In floats."""
 
 Work = Callable[[Code, Int, list[Pointer], Pointer], None]
-"""Writes the code for a piece, given its number, the call's buffers and the thread's memory."""
+"""Writes the code for a task, given its number, the call's buffers and the thread's memory."""
 
 _WIDE = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
 def module(
-    work: Work, pieces: int, workers: int, memory: int, arguments: list[str], results: list[str]
+    work: Work, tasks: int, workers: int, memory: int, arguments: list[str], results: list[str]
 ) -> str:
     """`memory` is in floats for each worker; `arguments` and `results` are types of element."""
-    worker = _worker(work, pieces, workers, memory, [*arguments, *results])
+    worker = _worker(work, tasks, workers, memory, [*arguments, *results])
     handler = _handler(workers, len(arguments), len(results))
     return "\n".join(
         [
@@ -66,51 +54,51 @@ def _handler(workers: int, arguments: int, results: int) -> Code:
     """Nothing waits: the call returns a future, which the last worker to finish completes."""
     code = Code()
     frame, request = Pointer(code, "i64*", "%frame"), _request(code)
-    extension = frame[FRAME["extension"]]
+    extension = frame[ffi.FRAME["extension_start"]]
     with code.when(code.integer(0).below(extension)):
-        metadata = extension.address_of("i64")[EXTENSION_METADATA].address_of("i64")
-        metadata[METADATA_VERSION] = API_VERSION[0] | API_VERSION[1] << 32
-        metadata[METADATA_TRAITS] = 0
+        metadata = extension.address_of("i64")[ffi.EXTENSION_METADATA].address_of("i64")
+        metadata[ffi.METADATA_VERSION] = ffi.API_VERSION[0] | ffi.API_VERSION[1] << 32
+        metadata[ffi.METADATA_TRAITS] = 0
     with code.when(extension.below(1)):
         *buffers, scratch = (
-            frame[FRAME[group]].address_of("i64")[number].address_of("i64")[BUFFER_DATA]
-            for group, count in (("arguments", arguments), ("results", results + 1))
+            frame[ffi.FRAME[group]].address_of("i64")[number].address_of("i64")[ffi.BUFFER_DATA]
+            for group, count in (("args.args", arguments), ("rets.rets", results + 1))
             for number in range(count)
         )
-        shared, api = scratch.address_of("i64"), frame[FRAME["api"]]
+        shared, api = scratch.address_of("i64"), frame[ffi.FRAME["api"]]
         for place, buffer in enumerate(buffers, BUFFERS):
             shared[place] = buffer
-        shared[NEXT_PIECE] = shared[NEXT_WORKER] = shared[FINISHED] = 0
+        shared[NEXT_TASK] = shared[NEXT_WORKER] = shared[FINISHED] = 0
         shared[API_ADDRESS] = api
-        _ask(api, "Future_Create", request, 0)
-        shared[FUTURE] = frame[FRAME["future"]] = request[2]
-        task = Int(code, "i64", code.assign("ptrtoint void (i64*)* @worker to i64"))
+        _call_api(api, "Future_Create", request, 0)
+        shared[FUTURE] = frame[ffi.FRAME["future"]] = request[2]
+        entry = Int(code, "i64", code.assign("ptrtoint void (i64*)* @worker to i64"))
         for _ in code.range(1, workers) if workers > 1 else ():
-            error = _ask(
-                api, "ThreadPool_Schedule", request, frame[FRAME["context"]], task, scratch
+            error = _call_api(
+                api, "ThreadPool_Schedule", request, frame[ffi.FRAME["ctx"]], entry, scratch
             )
             # XLA has no pool when it is told to use one thread.
             with code.when(code.integer(0).below(error)):
-                _ask(api, "Error_Destroy", request, error)
+                _call_api(api, "Error_Destroy", request, error)
                 code.write(f"call void @worker({shared})")
         code.write(f"call void @worker({shared})")
     return code
 
 
-def _worker(work: Work, pieces: int, workers: int, memory: int, elements: list[str]) -> Code:
+def _worker(work: Work, tasks: int, workers: int, memory: int, elements: list[str]) -> Code:
     code = Code()
     shared, request = Pointer(code, "i64*", "%shared"), _request(code)
     buffers = [shared[place].address_of(element) for place, element in enumerate(elements, BUFFERS)]
     number = (shared + NEXT_WORKER).add_atomically(1)
     own = (shared.to("float") + (SHARED_FLOATS + number * memory)).aligned(4 * CACHE_LINE)
-    for _ in code.range(0, pieces + 1):
-        piece = (shared + NEXT_PIECE).add_atomically(1)
-        with code.when(code.integer(pieces - 1).below(piece)):
+    for _ in code.range(0, tasks + 1):
+        task = (shared + NEXT_TASK).add_atomically(1)
+        with code.when(code.integer(tasks - 1).below(task)):
             before = (shared + FINISHED).add_atomically(1)
             with code.when((before - (workers - 1)).below(1)):
-                _ask(shared[API_ADDRESS], "Future_SetAvailable", request, shared[FUTURE])
-            code.leave()
-        work(code, piece, buffers, own)
+                _call_api(shared[API_ADDRESS], "Future_SetAvailable", request, shared[FUTURE])
+            code.return_early()
+        work(code, task, buffers, own)
     return code
 
 
@@ -118,11 +106,11 @@ def _request(code: Code) -> Pointer:
     return Pointer(code, "i64*", code.assign("alloca i64, i64 8"))
 
 
-def _ask(api: Int, function: str, request: Pointer, *fields: Int | int) -> Int:
+def _call_api(api: Int, function: str, request: Pointer, *fields: Int | int) -> Int:
     """Each function takes a structure: its size, no extension, and then its own fields."""
     for place, value in enumerate([8 * (2 + len(fields)), 0, *fields]):
         request[place] = value
-    callee = api.address_of("i64")[API[function]].address_of("i64 (i64*)")
+    callee = api.address_of("i64")[ffi.API[function]].address_of("i64 (i64*)")
     return Int(api.code, "i64", api.code.assign(f"call i64 {callee.name}({request})"))
 
 
@@ -138,7 +126,7 @@ class Kernel:
     arguments: Sequence[jax.ShapeDtypeStruct]
     results: Sequence[jax.ShapeDtypeStruct]
     work: Work
-    pieces: int
+    tasks: int
     memory: int
     """Floats that each thread needs."""
 
@@ -151,13 +139,13 @@ class Kernel:
 
     @property
     def workers(self) -> int:
-        return min(self.pieces, self.cpu.cores)
+        return min(self.tasks, self.cpu.cores)
 
     @functools.cached_property
     def target(self) -> str:
         """The name that XLA calls it by. It follows from the code, as cached programs require."""
         elements = ([ELEMENTS[a.dtype.name] for a in own] for own in (self.arguments, self.results))
-        text = module(self.work, self.pieces, self.workers, self.memory, *elements)
+        text = module(self.work, self.tasks, self.workers, self.memory, *elements)
         features = ",".join(f"+{flag}" for flag in self.cpu.flags)
         name = f"onchip_{self.title}_{hashlib.sha256((features + text).encode()).hexdigest()[:24]}"
         with _registering:
