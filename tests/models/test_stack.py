@@ -58,7 +58,7 @@ def assert_close(found, wanted):
 def test_tuned_stack_agrees_with_plain(train):
     wanted = step(Compute(plain=True), train)
     for alone in (False, True):
-        assert_close(step(Compute(alone=alone), train), wanted)
+        assert_close(step(Compute(single_device=alone), train), wanted)
 
 
 def test_eight_devices_agree_with_one():

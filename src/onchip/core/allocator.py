@@ -1,4 +1,4 @@
-"""Spare a training step the page faults of fetching its buffers from the system again."""
+"""Keep freed memory in the process, so that a training step does not page-fault its buffers."""
 
 import ctypes
 import functools
@@ -11,40 +11,46 @@ import time
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 NEVER = -1
 
-SWEEP_SECONDS = 0.1
-SWEEP_BYTES = 2**26
+TRIM_INTERVAL_SECONDS = 0.1
+TRIM_AFTER_BYTES = 2**26
 
 
 @functools.cache
 def keep_large_blocks() -> bool:
-    """Tell glibc to reuse freed memory, and return whether it agreed. Elsewhere, do nothing.
+    """Tell glibc to reuse large freed blocks instead of returning them to the system.
 
-    glibc hands every large block back when it is freed, so each step would fault all its
-    activations in anew. The setting holds for the whole process and cannot be undone: it is for
-    the command, never for a user's own program. Call it before JAX starts its threads.
+    The setting holds for the whole process and cannot be undone, so the command makes it and the
+    library does not. Call it before any threads start, JAX's included.
+
+    Returns:
+        Whether it took effect. Without glibc nothing changes.
     """
     if not _has_glibc():
         return False
     libc = ctypes.CDLL(None)
-    # Only the main arena can hold a block of over 64 MB without mapping it apart.
+    # Only the main arena can hold a block of over 64 MB without a separate mapping.
     settings = {M_ARENA_MAX: 1, M_MMAP_MAX: 0, M_TRIM_THRESHOLD: NEVER}
-    threading.Thread(target=_sweep, args=(libc,), name="onchip-heap", daemon=True).start()
-    return all(libc.mallopt(option, value) for option, value in settings.items())
+    accepted = all(libc.mallopt(option, value) for option, value in settings.items())
+    # Only now: a thread that starts before the limit is set creates a second arena.
+    threading.Thread(
+        target=_trim_after_growth, args=(libc,), name="onchip-heap", daemon=True
+    ).start()
+    return accepted
 
 
-def _sweep(libc: ctypes.CDLL) -> None:
-    """Give free pages back whenever the heap has grown.
+def _trim_after_growth(libc: ctypes.CDLL) -> None:
+    """Return free pages to the system whenever the heap has grown.
 
     A freed aligned block can be a few bytes too small for the same request again (glibc bug
     14581). The heap then grows by a whole step's buffers, about seven times before it settles.
     """
     libc.sbrk.argtypes, libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
-    swept_end = libc.sbrk(0)
+    trimmed_end = libc.sbrk(0)
     while True:
-        time.sleep(SWEEP_SECONDS)
-        if libc.sbrk(0) > swept_end + SWEEP_BYTES:
+        time.sleep(TRIM_INTERVAL_SECONDS)
+        if libc.sbrk(0) > trimmed_end + TRIM_AFTER_BYTES:
             libc.malloc_trim(0)
-            swept_end = libc.sbrk(0)
+            trimmed_end = libc.sbrk(0)
 
 
 def _has_glibc() -> bool:
