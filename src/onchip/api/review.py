@@ -93,7 +93,7 @@ def review(
     from onchip.reviewing.findings import find
     from onchip.reviewing.page import review_page
 
-    setup, images, work = _images(dataclasses.replace(config, data=dataset), target)
+    setup, images, work = load_images(dataclasses.replace(config, data=dataset), target)
     loss, earlier = setup.recipe.phase[0].loss, applied["lines"] if applied else []
     with waiting("cross-validating"):
         found = find(
@@ -184,7 +184,9 @@ def _labelled(dataset: Dataset) -> Dataset:
     return dataclasses.replace(dataset, splits=splits)
 
 
-def _images(config: TrainConfig, target: "Target") -> tuple["TrainSetup", "Images", dict[str, Any]]:
+def load_images(
+    config: TrainConfig, target: "Target"
+) -> tuple["TrainSetup", "Images", dict[str, Any]]:
     """The model is chosen and the images are decoded as `train` does, so the two share features."""
     from onchip.models.registry import ARCHITECTURES
     from onchip.reviewing.findings import Images
