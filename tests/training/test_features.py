@@ -116,3 +116,8 @@ def test_a_second_run_says_that_its_features_were_cached_and_claims_no_speed(mod
     assert first["receipt"]["images_per_s"] and second["receipt"]["images_per_s"] is None
     assert any("40 of 40 images came from the cache" in note for note in second["notes"])
     assert first["result"] == second["result"]
+
+
+def test_a_gpu_is_told_how_much_work_an_image_is(model):
+    gpu = dataclasses.replace(select("cpu"), platform="gpu")
+    assert features._flops_per_image(model, gpu) == 2 * (64 * 16 + 16 * 3)

@@ -7,6 +7,7 @@ pixels for each row. So processes need no lock, and a kill loses only the chunk 
 
 import contextlib
 import dataclasses
+import math
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -29,7 +30,7 @@ from onchip.data.store import Rows, Store
 from onchip.hardware.target import Target
 from onchip.inference.evaluate import Evaluator
 from onchip.models.loading import FLAX, network_builder
-from onchip.models.network import Network
+from onchip.models.network import Network, forward_flops
 from onchip.models.registry import ARCHITECTURES
 from onchip.ops.context import Compute
 from onchip.runs.model import Model, Weights
@@ -125,7 +126,7 @@ def extract(
         with clock.doing("compile"), waiting("compiling"):
             network = network or network_builder(model.card, None)(Compute.on(target))
             evaluator = Evaluator(network, model.card.preprocess, target, largest, output)
-            evaluator.compile()
+            evaluator.compile(computed * _flops_per_image(model, target))
         on_start()
         with (
             clock.doing("steps"),
@@ -150,6 +151,14 @@ def extract(
         for name, store in stores.items()
     }
     return Extraction(features, cached, computed, seconds, devices)
+
+
+def _flops_per_image(model: Model, target: Target) -> float:
+    """Decides how long a GPU's compiler tunes. Counting takes a second, so others are spared it."""
+    if target.platform != "gpu" or model.card.architecture == FLAX:
+        return math.inf
+    plain = network_builder(model.card, None)(Compute(plain=True))
+    return forward_flops(plain, model.card.preprocess.shape)
 
 
 def _missing_on_any_host(
