@@ -62,7 +62,7 @@ def test_a_signal_saves_every_step_taken(half_done):
     assert len(run.checkpoints()) == 2
 
 
-def test_resume_is_bit_identical_and_lists_each_stretch(tiny, out):
+def test_resume_is_bit_identical_and_lists_each_attempt(tiny, out):
     record = tiny.train(out, resume=True)
     assert model_of(out) == tiny.model
     assert record["result"] == tiny.record["result"]
@@ -99,7 +99,7 @@ def test_fitting_on_features_resumes_bit_identically(tiny, stop, tmp_path):
     assert model_of(tmp_path / "run") == model_of(tmp_path / "alone") != tiny.model
 
 
-def test_resume_goes_on_with_another_device_count(tiny, out):
+def test_resume_continues_with_another_device_count(tiny, out):
     record = command_json("train", tiny.data, "--out", out, "--resume", "--devices", 2)
     assert [s["device_count"] for s in record["receipt"]["stretches"]] == [1, 1, 2]
     ours, theirs = RunFolder(out).model().params, RunFolder(tiny.path).model().params

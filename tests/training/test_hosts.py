@@ -88,7 +88,9 @@ def test_two_hosts_of_two_devices_match_one_device(launch, tmp_path):
     receipt = first["receipt"]
     assert (receipt["device_count"], receipt["host_count"]) == (4, 2)
     assert receipt["verdict"] == "confirmed" and "all 2 hosts" in receipt["reason"]
-    assert first["result"] == second["result"] == pytest.approx(alone["result"], abs=1e-4)
+    assert first["result"] == second["result"]
+    assert first["result"].pop("interval") == pytest.approx(alone["result"].pop("interval"))
+    assert first["result"] == pytest.approx(alone["result"], abs=1e-4)
     assert list((tmp_path / "host1").iterdir()) == []
     one, many = (RunFolder(tmp_path / name).model() for name in ("alone", "host0/run"))
     for name, value in (one.params | one.state).items():

@@ -194,12 +194,11 @@ class HeartbeatMonitor:
         for host in range(1, self._count):
             if host not in self._last_seen or self._last_seen[host][0] != beats.get(host):
                 self._last_seen[host] = beats.get(host), now
-            elif (
-                now - self._last_seen[host][1] > HEARTBEAT_TIMEOUT_S and not self._stopped.is_set()
-            ):
-                self.announce(
-                    error := _lost(f"host {host}, silent for {HEARTBEAT_TIMEOUT_S:.0f} s")
-                )
+            elif now - self._last_seen[host][1] > HEARTBEAT_TIMEOUT_S:
+                if self._stopped.is_set():
+                    return
+                error = _lost(f"host {host}, silent for {HEARTBEAT_TIMEOUT_S:.0f} s")
+                self.announce(error)
                 self._abort(error.cause, error.fix, error.exit_status)
 
     def _check_coordinator(self) -> None:
@@ -208,11 +207,8 @@ class HeartbeatMonitor:
                 abort(_lost(f"host 0, silent for {HEARTBEAT_TIMEOUT_S:.0f} s"))
 
     def _abort(self, cause: str, fix: str, status: int) -> None:
-        error = (
-            Interrupted(cause, fix)
-            if status == Interrupted.exit_status
-            else OnchipError(cause, fix)
-        )
+        kind = Interrupted if status == Interrupted.exit_status else OnchipError
+        error = kind(cause, fix)
         error.exit_status = status
         self._stopped.set()
         abort(error, linger_s=3 * HEARTBEAT_INTERVAL_S * (self._index == 0))
