@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from onchip.core.images import Preprocess
+from onchip.data import audit
 
 SMALL = Preprocess(height=8, width=8, channels=3)
 
@@ -122,6 +123,15 @@ def found(dataset):
             for row, label in enumerate(files.labels)
         }
         for split, files in dataset.splits.items()
+    }
+
+
+def counted(dataset):
+    """For each labelled split, the number of images of each class, by its name."""
+    names = [c.name for c in dataset.classes]
+    return {
+        split: dict(zip(names, row.tolist(), strict=True))
+        for split, row in audit.counts(dataset).items()
     }
 
 

@@ -92,7 +92,7 @@ def test_copies_of_other_tools_are_used_if_intact(served, tmp_path, said):
     keras = folder(work / "KERAS_HOME/datasets", {"mnist.npz": ""}) / "mnist.npz"
     folder(work / "data/MNIST/raw", FILES)
     assert len(open_data("mnist").splits["train"]) == 4
-    assert f"Passing over {keras}" in said()
+    assert f"Skipping {keras}" in said()
     np.savez(keras, x_train=DIGITS, y_train=LABELS, x_test=DIGITS, y_test=LABELS)
     assert open_data("mnist").source == "mnist"
     assert said() == f"Using the copy of mnist in {keras}\n"

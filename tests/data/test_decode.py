@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import warnings
 import zipfile
 
 import numpy as np
@@ -89,6 +90,15 @@ def test_deep_grey_is_scaled_and_not_clipped(dtype, white, format):
 def test_unreadable_files_say_why(content, reason):
     with pytest.raises(decode.Unreadable, match=reason):
         decode.pixels_of(content, RGB)
+
+
+def test_pillows_warnings_are_hidden_only_while_decoding(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 200)
+    content, before = encoded(scene(0)), list(warnings.filters)
+    decode.pixels_of(content, RGB)
+    assert warnings.filters == before
+    with pytest.warns(Image.DecompressionBombWarning):
+        Image.open(io.BytesIO(content))
 
 
 def test_a_large_jpeg_is_decoded_small():

@@ -14,7 +14,7 @@ from onchip.data.sources import open_data, unpack
 
 TWO = {"a.png": "cats", "b.png": "dogs"}
 CLASSES = ["cats/a.png", "dogs/b.png"]
-CLUTTER = {
+SYSTEM_FILES = {
     **dict.fromkeys([".DS_Store", "cats/._a.png", "__MACOSX/cats/a.png", "cats/Thumbs.db"]),
     **dict.fromkeys([".ipynb_checkpoints/c.png", "cats/.ipynb_checkpoints/c.png", "runs/1/p.png"]),
     **dict.fromkeys(["cats/a.MOV", "cats/a.xmp", "cats/a.AAE", "videos/v.mp4", "README"], "text"),
@@ -24,7 +24,7 @@ LAYOUTS = {
     "classes": (CLASSES, {"train": TWO}),
     "wrapped": ([f"set/v2/{name}" for name in CLASSES], {"train": TWO}),
     "recursive": (["cats/x/y/a.png", "dogs/b.png"], {"train": TWO}),
-    "clutter": (dict.fromkeys(CLASSES) | CLUTTER, {"train": TWO}),
+    "system files": (dict.fromkeys(CLASSES) | SYSTEM_FILES, {"train": TWO}),
     "splits": (
         [f"d/{s}/{name}" for s in ("Training", "VALID", "test_set") for name in CLASSES],
         {"train": TWO, "val": TWO, "test": TWO},
@@ -113,7 +113,7 @@ def test_paths_to_predict_keep_their_order(tmp_path):
     ("files", "given", "message"),
     [
         ({"notes.md": "text"}, "", r"no images in .* It holds notes\.md"),
-        ({"labels.xlsx": zipped({"a.xml": ""})}, "labels.xlsx", "Save it as CSV"),
+        ({"labels.xlsx": zipped({"a.xml": ""})}, "labels.xlsx", "spreadsheet|calamine"),
         ({"a.zip": "<html>"}, "a.zip", "neither a zip nor a tar"),
         ({"a.zip": zipped(CLASSES)[:-30]}, "a.zip", "cut short or damaged"),
         ({"a.zip": zipped(CLASSES, zipfile.ZIP_BZIP2)}, "a.zip", "other than Deflate"),

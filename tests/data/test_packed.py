@@ -25,7 +25,7 @@ from data.making import (
 from onchip import InputError
 from onchip.core.images import ImageClass
 from onchip.data.prepare import prepare
-from onchip.data.sources import open_data, shards
+from onchip.data.sources import open_data, tfrecord
 
 X = np.random.default_rng(0).integers(0, 256, (6, 5, 7), np.uint8)
 Y = np.array([0, 1, 2, 0, 1, 2])
@@ -235,7 +235,7 @@ def test_tfds_shards(tmp_path):
 
 @pytest.mark.parametrize("checked_first", [True, False])
 def test_a_damaged_record_is_left_out(tmp_path, monkeypatch, checked_first):
-    monkeypatch.setattr(shards, "MAX_CHECKED_BYTES", 10**6 * checked_first)
+    monkeypatch.setattr(tfrecord, "MAX_CHECKED_BYTES", 10**6 * checked_first)
     content = shard(SLIM).replace(PNGS[1], PNGS[1][:-1] + b"!")
     prepared = prepare(open_data(saved(tmp_path / "s", content)), SMALL, training=False)
     assert [Path(problem.path).name for problem in prepared.skipped] == ["1"]

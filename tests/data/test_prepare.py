@@ -184,6 +184,21 @@ def test_other_data_validates_by_class_id(tmp_path):
     assert prepare(train, SMALL, val=open_data(val)).stores["val"].labels.tolist() == [1, 2, 2]
 
 
+def test_an_image_in_train_and_val_gets_a_warning(tmp_path, said):
+    names = [f"{split}/{c}/{n}.png" for split in ("train", "val") for c in "ab" for n in range(2)]
+    prepare(open_data(folder(tmp_path, names)), SMALL)
+    assert not said()
+    shutil.copy(tmp_path / "train/a/0.png", tmp_path / "val/b/copy.png")
+    prepare(open_data(tmp_path), SMALL)
+    assert "1 of the 5 val images is also in train" in said()
+
+
+def test_a_few_odd_sizes_do_not_hide_the_size_of_small_images(tmp_path, said):
+    odd = {f"a/odd{n}.png": encoded(scene(n, (40 + n, 30))) for n in range(5)}
+    assert open_data(folder(photos(tmp_path, a=6, b=6), odd)).image_shape == (16, 16, 3)
+    assert "Most are 16x16 (12 of 17 sampled)" in said()
+
+
 def test_a_lone_test_split_trains_with_a_warning(tmp_path, said):
     photos(tmp_path / "test", a=5, b=5)
     assert list(prepare(open_data(tmp_path), SMALL).stores) == ["train", "val"]

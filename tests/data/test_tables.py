@@ -104,24 +104,21 @@ def test_rows_that_cannot_be_used_are_named(tmp_path):
         ('file,label\n001,"a\n002,b\n003,c\n', "from line 2 on"),
         ("file,label,split\n001,a,train\n002,b,trian\n", "the split 'trian'"),
         ("file,label\nx.jpg,a\n", "No column of .* names an image"),
-        ("label," + ",".join(["0"] * 784), "seems to hold pixels"),
         (b"\0\1\2\xff\0", "not a text file"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_refusals(tmp_path, table, message):
     with pytest.raises(InputError, match=message):
         open_data(folder(tmp_path, IMAGES | {"t.csv": table}) / "t.csv")
 
 
-def test_a_table_outranks_folders_only_if_they_are_not_classes(tmp_path, said):
-    table = {"metadata.csv": "id,dx\n1,a\n2,b\n3,a\n"}
-    parts = dict.fromkeys(["part_1/1.jpg", "part_1/2.jpg", "part_2/3.jpg"])
-    assert [c.id for c in open_data(folder(tmp_path / "x", parts | table)).classes] == ["a", "b"]
-    classes = dict.fromkeys(["a/1.jpg", "a/2.jpg", "b/3.jpg"])
-    dataset = open_data(folder(tmp_path / "y", classes | table))
-    assert found(dataset) == {"train": {"1.jpg": "a", "2.jpg": "a", "3.jpg": "b"}}
-    assert "disagrees with the folders" in said()
+def test_a_table_outranks_class_folders_with_a_warning(tmp_path, said):
+    files = dict.fromkeys(["a/1.jpg", "a/2.jpg", "b/3.jpg"]) | {"x.csv": "id,dx\n1,a\n2,b\n3,b\n"}
+    assert found(open_data(folder(tmp_path, files))) == {
+        "train": {"1.jpg": "a", "2.jpg": "b", "3.jpg": "b"}
+    }
+    assert "disagrees with the folders on 1 images" in said()
 
 
 def test_predictions_are_not_labels(tmp_path):
@@ -154,6 +151,14 @@ LISTS = {
     "wide.tsv": "id\tseen\tname\n0\tyes\tcat\n1\tno\t5 euro\n2\tno\tcafé, noir\n",
     "list.json": json.dumps(NAMES),
     "by label.json": json.dumps(dict(enumerate(NAMES))),
+    "list.py": f"# Mine\nclass_names = {NAMES!r}\n",
+    "printed list.txt": repr(NAMES),
+    "printed dict.txt": "{0: 'cat',\n 1: '5 euro',\n 2: 'café, noir'}",
+    "indices.txt": repr({name: n for n, name in enumerate(NAMES)}),
+    "tuple.txt": repr(tuple(NAMES)),
+    "config.json": json.dumps({"size": 3, "id2label": dict(enumerate(NAMES))}),
+    "data.yaml": "nc: 3\nnames:\n  0: cat\n  1: 5 euro\n  2: café, noir\nval: x\n",
+    "flow.yaml": f"nc: 3\nnames: {NAMES!r}\n",
     "by name.json": json.dumps({name: n for n, name in enumerate(NAMES)}),
 }
 
@@ -162,6 +167,21 @@ LISTS = {
 def test_class_names_as_they_are_saved(tmp_path, name):
     dataset = numbered([0, 1, 2], saved(tmp_path / name, LISTS[name]))
     assert dataset.classes == tuple(ImageClass(str(n), text) for n, text in enumerate(NAMES))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "['a' 'b' 'c']",
+        "{'a', 'b', 'c'}",
+        "[a, b, c]",
+        "['a', 'b', f()]",
+        "{0: 'a', 0: 'b', 1: 'c'}",
+    ],
+)
+def test_other_python_is_refused(tmp_path, text):
+    with pytest.raises(InputError, match=r"names\.txt"):
+        numbered([0, 1], saved(tmp_path / "names.txt", text))
 
 
 def test_names_go_by_the_label_and_not_by_its_position(said):

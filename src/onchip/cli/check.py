@@ -20,13 +20,15 @@ HEADINGS = {
     "unlabelled": "Without a label, and left out of training",
     "conflict": "With two labels, and left out of training",
     "duplicate_across_classes": "Duplicates across classes: one of the labels is wrong",
-    "duplicate_across_splits": "Duplicates across splits, which flatter the score",
+    "duplicate_across_splits": "Duplicates across splits, which make the score too high",
 }
 
 
 def check(
     data: common.DataArgument,
     classes: common.ClassesOption = None,
+    task: common.TaskOption = None,
+    label: common.LabelOption = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit with status 2 if there is a problem.")
     ] = False,
@@ -37,9 +39,11 @@ def check(
     as_json: common.JsonOption = False,
     debug: common.DebugOption = False,
 ) -> None:
-    """Report classes, counts, unreadable files and duplicates, without training."""
+    """Report how the data is read, its counts, unreadable files and duplicates."""
     common.run_command(
-        lambda: onchip.check(data, classes=classes, strict=strict, cache=cache),
+        lambda: onchip.check(
+            data, classes=classes, task=task, label=label, strict=strict, cache=cache
+        ),
         _show,
         as_json=as_json,
         debug=debug,
@@ -47,23 +51,43 @@ def check(
 
 
 def _show(result: Result) -> None:
-    counts, names = result["counts"], result["classes"]
-    totals = [sum(row.values()) for row in counts.values()]
-    images = sum(totals) + sum(result["unlabelled"].values())
-    echo(
-        f"{result['source']} ({result['data_format']}): {images:,} images, {len(names):,} classes\n"
-    )
-    if len(names) > TABLE_CLASSES:
-        echo(f"The {TABLE_CLASSES} smallest classes; --json has all.")
-        names = sorted(names, key=next(iter(counts.values())).get)[:TABLE_CLASSES]
-    if counts:
-        rows = [(name, *(f"{row[name]:,}" for row in counts.values())) for name in names]
-        echo_table(("class", *counts), [*rows, ("all", *(f"{total:,}" for total in totals))])
+    kind = {"single": "classes", "multi": "labels", "number": "number each"}[result["task"]]
+    images, classes = sum(result["images"].values()), len(result["classes"])
+    echo(f"{result['source']} ({result['data_format']}): {images:,} images, {classes:,} {kind}")
+    for line in result["reading"]:
+        echo(f"  {line}")
+    echo()
+    if result.get("values"):
+        _show_values(result)
+    elif result["counts"]:
+        _show_counts(result)
     for split, count in result["unlabelled"].items():
         echo(f"Without labels: {count:,} in {split}")
     if result["repeats"]:
         echo(f"Repeats within a split and class: {result['repeats']:,}")
     _show_problems(result["problems"])
+
+
+def _show_counts(result: Result) -> None:
+    counts, names = result["counts"], result["classes"]
+    if len(names) > TABLE_CLASSES:
+        echo(f"The {TABLE_CLASSES} smallest classes; --json has all.")
+        names = sorted(names, key=next(iter(counts.values())).get)[:TABLE_CLASSES]
+    rows = [(name, *(row[name] for row in counts.values())) for name in names]
+    if "without_labels" in result:
+        rows.append(("(none)", *result["without_labels"].values()))
+    rows.append(("all", *(result["images"][split] for split in counts)))
+    heading = "label" if result["task"] == "multi" else "class"
+    echo_table((heading, *counts), [(name, *(f"{n:,}" for n in row)) for name, *row in rows])
+
+
+def _show_values(result: Result) -> None:
+    values = result["values"]
+    rows = [
+        (split, f"{result['images'][split]:,}", *(f"{value:.5g}" for value in summary.values()))
+        for split, summary in values.items()
+    ]
+    echo_table((result["classes"][0], "images", *next(iter(values.values()))), rows)
 
 
 def _show_problems(problems: list[Result]) -> None:

@@ -1,4 +1,4 @@
-"""What is wrong with a data set, found by reading all of it."""
+"""Finds the problems of a data set by reading all of it, for `onchip check`."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,7 @@ from onchip.core.text import first_few
 from onchip.data import duplicates
 from onchip.data.dataset import Dataset, Problem, is_labelled
 from onchip.data.examples import Arrays, Examples
+from onchip.data.labels import class_counts, has_label
 from onchip.data.scan import fact_type
 from onchip.data.store import survey
 
@@ -27,19 +28,32 @@ def class_names(dataset: Dataset) -> list[str]:
 def counts(dataset: Dataset) -> dict[str, np.ndarray]:
     """The images of each class, for each labelled split."""
     return {
-        split: np.bincount(examples.labels, minlength=len(dataset.classes))
+        split: class_counts(examples.labels, len(dataset.classes))
         for split, examples in dataset.splits.items()
         if is_labelled(examples)
     }
+
+
+def value_summary(values: np.ndarray) -> dict[str, float]:
+    """The range, centre and spread of a split's numbers."""
+    values = values.astype(np.float64)
+    summary = {
+        "min": values.min(),
+        "median": np.median(values),
+        "mean": values.mean(),
+        "max": values.max(),
+        "std": values.std(),
+    }
+    return {name: float(f"{value:.7g}") for name, value in summary.items()}
 
 
 def problems(dataset: Dataset) -> tuple[list[Problem], int]:
     """The problems, and how many more images only repeat another of their split and class."""
     surveyed = [_facts(examples) for examples in dataset.splits.values()]
     facts = np.concatenate([facts for facts, _ in surveyed])
-    repeated, harmless = _duplicates(dataset, facts)
+    repeated, repeats = _duplicates(dataset, facts)
     unreadable = [problem for _, found in surveyed for problem in found]
-    return [*_of_classes(dataset), *dataset.problems, *unreadable, *repeated], harmless
+    return [*_of_classes(dataset), *dataset.problems, *unreadable, *repeated], repeats
 
 
 def _facts(examples: Examples) -> tuple[np.ndarray, list[Problem]]:
@@ -59,6 +73,11 @@ def _of_classes(dataset: Dataset) -> Iterator[Problem]:
             )
     train = counted.get("train", np.zeros(0, int))
     present = np.flatnonzero(train)
+    if dataset.task != "single" and "train" in counted:
+        labels = dataset.splits["train"].labels
+        if (labels == labels[0]).all():
+            yield Problem(dataset.source, "too_few_classes", "all training labels are the same")
+        return
     if not counted or ("train" in counted and len(present) < 2):
         yield Problem(dataset.source, "too_few_classes", "training needs two classes or more")
         return
@@ -92,17 +111,27 @@ def _duplicates(dataset: Dataset, facts: np.ndarray) -> tuple[list[Problem], int
     names, splits = class_names(dataset), list(dataset.splits.items())
     sizes = [len(examples) for _, examples in splits]
     which, starts = np.repeat(np.arange(len(splits)), sizes), np.cumsum([0, *sizes])
-    labels = np.concatenate([examples.labels for _, examples in splits])
+    written = np.concatenate([examples.labels for _, examples in splits])
+    # A number for each distinct class, set of labels or value, and -1 for none.
+    distinct = np.unique(written, axis=0, return_inverse=True)[1].ravel() if written.size else -1
+    labels = np.where(has_label(written), distinct, -1)
+
+    def describe(row: int) -> str:
+        if dataset.task == "number":
+            return f"{written[row]:g}"
+        if dataset.task == "multi":
+            return " and ".join(names[n] for n in np.flatnonzero(written[row])) or "without labels"
+        return names[written[row]]
 
     def path(row: int) -> str:
         return splits[which[row]][1].path(row - starts[which[row]])
 
-    def twin(row: int, others: Sequence[int]) -> tuple[int, str]:
+    def describe_copy(row: int, others: Sequence[int]) -> tuple[int, str]:
         other = next((o for o in others if facts["id"][o] == facts["id"][row]), others[0])
         verb = "is a copy of" if facts["id"][other] == facts["id"][row] else "looks the same as"
         return other, f"it {verb} {path(other)}"
 
-    found, harmless = [], 0
+    found, repeats = [], 0
     for rows in _groups(facts):
         firsts: dict[tuple[int, int], int] = {}
         for row in rows.tolist():
@@ -113,13 +142,13 @@ def _duplicates(dataset: Dataset, facts: np.ndarray) -> tuple[list[Problem], int
             ]
             others = [o for o in firsts.values() if which[o] != which[row]]
             if classes:
-                other, text = twin(row, classes)
-                message = f"{text}, which is {names[labels[other]]}, not {names[labels[row]]}"
+                other, text = describe_copy(row, classes)
+                message = f"{text}, which is {describe(other)}, not {describe(row)}"
                 found.append(Problem(path(row), "duplicate_across_classes", message))
             if others:
-                other, text = twin(row, others)
+                other, text = describe_copy(row, others)
                 message = f"{text}, which is in {splits[which[other]][0]}"
                 found.append(Problem(path(row), "duplicate_across_splits", message))
-            harmless += bool(firsts) and not (classes or others)
+            repeats += bool(firsts) and not (classes or others)
             firsts.setdefault((which[row], labels[row]), row)
-    return found, harmless
+    return found, repeats

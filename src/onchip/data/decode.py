@@ -89,6 +89,8 @@ def opened(content: bytes) -> Image.Image:
         raise Unreadable(f"it is damaged ({error})") from None
     if image.width * image.height > MAX_PIXELS:
         raise Unreadable(TOO_LARGE)
+    if image.format in ("JPEG", "MPO"):
+        image.decodermaxblock = len(content)  # libjpeg is slower near the end of each block.
     return image
 
 

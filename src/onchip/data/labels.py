@@ -5,11 +5,10 @@
 - number: float32 (n,), and NaN if unlabelled.
 """
 
-from typing import Literal
-
 import numpy as np
 
-TaskName = Literal["single", "multi", "number"]
+from onchip.core.images import TaskName as TaskName
+
 TASKS: tuple[TaskName, ...] = ("single", "multi", "number")
 UNLABELLED = -1
 

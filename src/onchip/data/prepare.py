@@ -216,8 +216,9 @@ def _trainable(dataset: Dataset) -> Dataset:
         )
     if not is_labelled(dataset.splits["train"]):
         raise InputError(
-            f"The images in {dataset.source} have no labels, so there is nothing to learn.",
-            "Put each class in a folder of its own, or give a CSV table of file and label.",
+            f"The images in {dataset.source} have no labels, so there is nothing to learn."
+            + "".join(f"\n  {line}" for line in dataset.reading),
+            "Put each class in a folder of its own, or add a table of file and label.",
         )
     _require_classes(dataset, dataset.splits["train"].labels, warn=False)
     splits = {name: examples for name, examples in dataset.splits.items() if is_labelled(examples)}

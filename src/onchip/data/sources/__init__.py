@@ -1,14 +1,18 @@
 """Recognise what DATA is, and index it. Each format has a module of its own."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from onchip.core import notes
 from onchip.core.errors import InputError, suggest
+from onchip.core.images import ImageClass
+from onchip.core.text import first_few
 from onchip.data.dataset import Dataset
 from onchip.data.labels import TASKS, no_labels
 from onchip.data.sources import arrays, builtin, names, recognise
@@ -33,7 +37,7 @@ def open_data(
         data: A built-in name, a path, a list of image paths, or NumPy arrays.
         classes: Names for numbered classes: a file, a list, or a mapping from label to name.
         task: "single", "multi" or "number". By default it is inferred from the labels.
-        label: The column that holds the labels.
+        label: The column that holds the labels, or `folder[:N]` or `filename[:N]`.
         label_required: If False, `label` is only preferred, as suits a trained model's column.
         cache: Where downloads and unpacked archives go, if not to the usual place.
 
@@ -47,7 +51,15 @@ def open_data(
     dataset = _opened(data, options)
     if options.task and options.task != dataset.task:
         dataset = with_task(dataset, options.task)
-    return names.named(dataset, given) if given and dataset.classes else dataset
+    if given and dataset.task == "number":
+        notes.note("--classes has no effect, because the label is a number.")
+    elif given and dataset.classes:
+        dataset = names.apply_names(dataset, given)
+    if not dataset.classes or dataset.task == "number":
+        return dataset
+    _warn_of_similar_names(dataset.classes)
+    line = f"Classes: {first_few([c.name for c in dataset.classes], 10)}."
+    return dataclasses.replace(dataset, reading=(*dataset.reading, line))
 
 
 def open_unlabelled(data: Any, *, cache: Path | None = None) -> Dataset:
@@ -72,6 +84,16 @@ def open_unlabelled(data: Any, *, cache: Path | None = None) -> Dataset:
     )
 
 
+def _warn_of_similar_names(classes: Sequence[ImageClass]) -> None:
+    spellings = collections.defaultdict(set)
+    for c in classes:
+        spellings[" ".join(c.id.casefold().split())].add(c.id)
+    if similar := [" and ".join(map(repr, sorted(s))) for s in spellings.values() if len(s) > 1]:
+        notes.warn(
+            f"These classes differ only in case or spacing, and stay apart: {first_few(similar)}."
+        )
+
+
 def _opened(data: Any, options: ReadOptions) -> Dataset:
     cache = options.cache
     if isinstance(data, list | tuple) and data and _are_paths(data):
@@ -79,11 +101,12 @@ def _opened(data: Any, options: ReadOptions) -> Dataset:
             return recognise.open_images([_local(path, cache) for path in data], cache)
         data = data[0]
     if not isinstance(data, str | os.PathLike):
-        return builtin.recognised(arrays.from_python(data, options))
+        return builtin.identify(arrays.from_python(data, options))
     path, open_path = _local(data, cache), functools.partial(recognise.open_path, options=options)
     if isinstance(data, str) and data in builtin.KNOWN:
         if path.exists():
             notes.note(f"{data} means the built-in data set. For your own, write ./{data}")
+        options.refuse_label(data)
         return builtin.open_builtin(
             data, cache, functools.partial(open_path, options=ReadOptions(cache=cache))
         )

@@ -1,4 +1,4 @@
-"""Show zip and tar files as the folders they hold, also when they lie in a folder or each other."""
+"""Presents zip and tar files as the folders that they hold, including nested ones."""
 
 import dataclasses
 import os
@@ -38,9 +38,9 @@ def contents(folder: Folder, index: int, cache: Path | None) -> list[Folder]:
     return [dataclasses.replace(f, shown=os.sep.join((path, *f.parts))) for f in found]  # noqa: PTH118
 
 
-def expanded(tree: Tree, cache: Path | None, depth: int = 0) -> list[Folder]:
+def expand(tree: Tree, cache: Path | None, depth: int = 0) -> list[Folder]:
     """`tree`, and the contents of those of its archives that are not there unpacked already."""
-    wanted = _worth_opening(tree)
+    wanted = _archives_to_open(tree)
     if wanted and depth >= MAX_DEPTH:
         folder, index = wanted[0]
         raise InputError(
@@ -56,7 +56,7 @@ def expanded(tree: Tree, cache: Path | None, depth: int = 0) -> list[Folder]:
         for folders in in_parallel(opened, np.arange(len(wanted)), most=1):
             inner += folders
             advance(1)
-    return [*tree, *expanded(inner, cache, depth + 1)] if inner else list(tree)
+    return [*tree, *expand(inner, cache, depth + 1)] if inner else list(tree)
 
 
 def _in_place(folder: Folder, index: int, inner: Tree) -> list[Folder]:
@@ -67,7 +67,7 @@ def _in_place(folder: Folder, index: int, inner: Tree) -> list[Folder]:
     return [dataclasses.replace(f, parts=(*top, *f.parts)) for f in inner]
 
 
-def _worth_opening(tree: Tree) -> list[Entry]:
+def _archives_to_open(tree: Tree) -> list[Entry]:
     """Beside data, an archive is usually a copy of it, unless it is a split that is missing."""
     found = [(folder, index) for folder in tree for index in folder.matching(layout.ARCHIVE)]
     if not found:
@@ -75,7 +75,7 @@ def _worth_opening(tree: Tree) -> list[Entry]:
     filled = [folder.parts for folder in tree if any(map(layout.is_data, folder.listing()))]
     above = {parts[:depth] for parts in filled for depth in range(len(parts) + 1)}
     splits = {layout.split_named(part) for parts in above for part in parts}
-    wanted, passed = [], []
+    wanted, skipped = [], []
     for folder, index in found:
         stem = layout.ARCHIVE.sub("", folder.name(index))
         missing = (split := layout.split_named(stem)) and split not in splits and splits != {None}
@@ -84,7 +84,7 @@ def _worth_opening(tree: Tree) -> list[Entry]:
         if folder.parts not in above or missing:
             wanted.append((folder, index))
         else:
-            passed.append(folder.path(index))
-    if passed:
-        notes.note(f"Passing over archives that lie beside unpacked data: {first_few(passed, 3)}.")
+            skipped.append(folder.path(index))
+    if skipped:
+        notes.note(f"Skipping archives that lie beside unpacked data: {first_few(skipped, 3)}.")
     return wanted

@@ -1,9 +1,7 @@
-"""NumPy arrays, given directly or in a .npz file. Conversions are announced, never silent."""
+"""Makes a data set of NumPy arrays. Every conversion of pixels or labels gets a note."""
 
 import functools
 import math
-import re
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,26 +10,22 @@ import psutil
 
 from onchip.core import notes
 from onchip.core.errors import InputError
-from onchip.core.text import first_few, format_bytes
+from onchip.core.text import format_bytes
 from onchip.data.dataset import Dataset
 from onchip.data.examples import Arrays
-from onchip.data.folder import READ_ERRORS, Folder
 from onchip.data.labels import TaskName, no_labels
-from onchip.data.sources.layout import split_named
 from onchip.data.sources.options import ReadOptions
-from onchip.data.sources.unpack import unpacked
 from onchip.data.sources.values import RawSplit, Value, text_of, with_labels
 
 Pair = tuple[Any, Any]
 
 CHANNELS = (1, 3, 4)
-IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
-LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 GIVE = "Give (images, labels), or ((x_train, y_train), (x_test, y_test))."
 
 
 def from_python(data: Any, options: ReadOptions) -> Dataset:
     """`images`, `(images, labels)`, or such pairs for train and test, or train, val and test."""
+    options.refuse_label("Data that is given as arrays")
     pairs: dict[str, Pair]
     if not isinstance(data, tuple | list):
         pairs = {"train": (data, None)}
@@ -49,6 +43,8 @@ def _is_pair(data: Any) -> bool:
     """Whether `data` is images and labels, as opposed to two images."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         return False
+    if _is_list_of_label_sets(data[1]) and data[1]:
+        return True
     first, second = (_array(part, "the arrays") for part in data)
     return first.ndim >= 2 and (isinstance(data, tuple) or first.shape != second.shape)
 
@@ -62,27 +58,6 @@ def _array(value: Any, where: str) -> np.ndarray:
         ) from None
 
 
-def from_npz(folder: Folder, index: int, options: ReadOptions) -> Dataset:
-    source = folder.path(index)
-    try:
-        with (
-            unpacked(folder, index, options.cache).open() as file,
-            np.load(file, allow_pickle=False) as arrays,
-        ):
-            require_memory(sum(member.file_size for member in arrays.zip.infolist()), source)
-            pairs = _paired(arrays, source)
-    except InputError:
-        raise
-    except (*READ_ERRORS, ValueError, MemoryError, zipfile.LargeZipFile) as error:
-        if "allow_pickle" in str(error):
-            raise InputError(
-                f"{source} holds Python objects, and loading those could run code.",
-                "Save plain arrays of numbers or text.",
-            ) from None
-        raise InputError(f"{source} is damaged: {error}", "Save or fetch it again.") from None
-    return from_pairs(pairs, source, "NumPy .npz", options.task)
-
-
 def require_memory(size: int, source: str) -> None:
     total = psutil.virtual_memory().total
     if size > total / 2:
@@ -93,75 +68,91 @@ def require_memory(size: int, source: str) -> None:
         )
 
 
-def _paired(arrays: Mapping[str, np.ndarray], source: str) -> dict[str, Pair]:
-    keys: dict[tuple[str, bool], str] = {}
-    for key in arrays:
-        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower())
-        split = next(filter(None, map(split_named, words)), "train")
-        if LABEL_WORDS.intersection(words) and not {"names", "name"}.intersection(words):
-            keys.setdefault((split, True), key)
-        elif IMAGE_WORDS.intersection(words):
-            keys.setdefault((split, False), key)
-    if set(arrays) == {"arr_0", "arr_1"}:
-        keys = {("train", False): "arr_0", ("train", True): "arr_1"}
-    if not keys or any((split, False) not in keys for split, _ in keys):
-        raise InputError(
-            f"Cannot tell images from labels in {source}, "
-            f"which holds: {first_few(list(arrays), 8)}.",
-            "Name the arrays x_train and y_train, and optionally x_val, y_val, x_test and y_test.",
-        )
-    return {
-        split: (arrays[key], arrays[keys[split, True]] if (split, True) in keys else None)
-        for (split, is_labels), key in keys.items()
-        if not is_labels
+def as_images(arrays: Mapping[str, Any], source: str) -> dict[str, np.ndarray]:
+    """Each split's images as uint8 (count, height, width, 1 or 3). Conversions get a note."""
+    conversions: dict[str, None] = {}
+    where = {split: f"the {split} split of {source}" for split in arrays}
+    images = {
+        s: _channels_last(_array(x, where[s]), where[s], conversions) for s, x in arrays.items()
     }
+    images = _as_bytes(images, source, conversions)
+    for line in conversions:
+        notes.note(line)
+    return images
 
 
 def from_pairs(
-    pairs: Mapping[str, Pair], source: str, format: str, task: TaskName | None = "single"
+    pairs: Mapping[str, Pair],
+    source: str,
+    format: str,
+    task: TaskName | None = "single",
+    *,
+    reading: tuple[str, ...] = (),
+    column: str = "",
 ) -> Dataset:
-    said: dict[str, None] = {}
-    where = {split: f"the {split} split of {source}" for split in pairs}
-    images = {s: _laid_out(_array(x, where[s]), where[s], said) for s, (x, _) in pairs.items()}
-    images = _as_bytes(images, source, said)
-    splits, columns = {}, 0
+    """Make a data set of arrays.
+
+    Args:
+        pairs: Each split's images, and its labels or None.
+        source: Names the data in messages.
+        format: The name of the file format.
+        task: The task that was asked for, or None to infer it.
+        reading: Lines that say where the labels and splits came from.
+        column: The name of the labels, if the user chose them by it.
+
+    Returns:
+        The data set.
+    """
+    images = as_images({split: x for split, (x, _) in pairs.items()}, source)
+    splits, columns, conversions = {}, 0, dict[str, None]()
     for split, (_, given) in pairs.items():
-        count, values = len(images[split]), None
-        if given is not None:
-            labels = _array(given, where[split])
-            values = _label_values(labels, task, where[split], said)
+        count, where = len(images[split]), f"the {split} split of {source}"
+        values: list[Value] | None = None
+        if _is_list_of_label_sets(given):
+            values = [text_of(sorted(labels, key=str)) for labels in given]
+        elif given is not None:
+            labels = _array(given, where)
+            values = _label_values(labels, task, where, conversions)
             columns = max(columns, labels.shape[1] if labels.ndim == 2 else 0)
-            if len(values) != count:
-                raise InputError(
-                    f"There are {count:,} images but {len(values):,} labels in {where[split]}.",
-                    "Check that they belong together.",
-                )
+        if values is not None and len(values) != count:
+            raise InputError(
+                f"There are {count:,} images but {len(values):,} labels in {where}.",
+                "Check that they belong together.",
+            )
         examples = Arrays(split, images[split], no_labels(count, "single", 0))
-        splits[split] = RawSplit(examples, values, functools.partial(_row_name, where[split]))
-    for line in said:
+        splits[split] = RawSplit(examples, values, functools.partial(_row_name, where))
+    for line in conversions:
         notes.note(line)
-    dataset = Dataset(source=source, format=format, classes=(), splits={})
-    every = [str(column) for column in range(columns)] if columns > 1 else []
-    return with_labels(dataset, splits, task, origin=source, all_classes=every)
+    dataset = Dataset(source=source, format=format, classes=(), splits={}, reading=reading)
+    every = [str(number) for number in range(columns)] if columns > 1 else []
+    return with_labels(dataset, splits, task, origin=source, column=column, all_classes=every)
+
+
+def _is_list_of_label_sets(labels: Any) -> bool:
+    """Whether it is like `[["cat"], ["cat", "dog"]]`, and not rows of 0 and 1."""
+    if not isinstance(labels, list) or not all(isinstance(x, list | tuple | set) for x in labels):
+        return False
+    has_text = any(isinstance(label, str) for row in labels for label in row)
+    return has_text or len(set(map(len, labels))) > 1 or any(isinstance(x, set) for x in labels)
 
 
 def _row_name(where: str, row: int) -> str:
     return f"row {row} of {where}"
 
 
-def _laid_out(images: np.ndarray, where: str, said: dict[str, None]) -> np.ndarray:
+def _channels_last(images: np.ndarray, where: str, conversions: dict[str, None]) -> np.ndarray:
     """As [n, height, width, channels]."""
     if images.dtype.kind not in "buif" or not images.size:
         found = f"{images.dtype} values in place of pixels" if images.size else "no images"
         raise InputError(f"There are {found} in {where}.", GIVE)
     side = math.isqrt(images.shape[1]) if images.ndim == 2 else 0
     if side > 1 and side * side == images.shape[1]:
-        said[f"Reading rows of {side * side} values as grey images of {side}x{side}."] = None
+        conversions[f"Reading rows of {side * side} values as grey images of {side}x{side}."] = None
         images = images.reshape(-1, side, side)
     if images.ndim == 3 and images.shape[2] != 3:
         images = images[..., None]
     if images.ndim == 4 and images.shape[3] not in CHANNELS and images.shape[1] in CHANNELS:
-        said["The images have their channels first; moving them last."] = None
+        conversions["The images have their channels first; moving them last."] = None
         images = images.transpose(0, 2, 3, 1)
     if images.ndim != 4 or images.shape[3] not in CHANNELS:
         raise InputError(
@@ -173,7 +164,7 @@ def _laid_out(images: np.ndarray, where: str, said: dict[str, None]) -> np.ndarr
 
 
 def _as_bytes(
-    images: dict[str, np.ndarray], source: str, said: dict[str, None]
+    images: dict[str, np.ndarray], source: str, conversions: dict[str, None]
 ) -> dict[str, np.ndarray]:
     """As uint8 grey or RGB. Splits must be on one scale, or the test score would mean nothing."""
     whites = {split: _white(pixels, source) for split, pixels in images.items()}
@@ -184,14 +175,16 @@ def _as_bytes(
     for split, pixels in images.items():
         if pixels.dtype != np.uint8:
             line = f"Converting {pixels.dtype} pixels from 0 to {whites[split]} into 8 bits."
-            said[line] = None
+            conversions[line] = None
             scaled = np.empty(pixels.shape, np.uint8)
             for start in range(0, len(pixels), 1024):
                 part = pixels[start : start + 1024].astype(np.float32)
                 scaled[start : start + 1024] = np.rint(part * (255 / whites[split]))
             pixels = scaled
         if pixels.shape[3] == 4:
-            said["Reading the fourth channel as transparency, over a white ground."] = None
+            conversions["Reading the fourth channel as transparency, over a white background."] = (
+                None
+            )
             ink = (255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:]
             pixels = (255 - (ink + 127) // 255).astype(np.uint8)
         converted[split] = np.ascontiguousarray(pixels)
@@ -219,7 +212,7 @@ def _white(pixels: np.ndarray, source: str) -> int:
 
 
 def _label_values(
-    labels: np.ndarray, task: TaskName | None, where: str, said: dict[str, None]
+    labels: np.ndarray, task: TaskName | None, where: str, conversions: dict[str, None]
 ) -> list[Value]:
     """One value for each image. A row of 0 and 1 becomes the positions of its ones."""
     if labels.ndim == 2 and labels.shape[1] == 1:
@@ -231,7 +224,7 @@ def _label_values(
                 "Give each image one class, one number, or a row of 0 and 1 for several labels.",
             )
         if task != "multi" and (labels.sum(axis=1) == 1).all():
-            said["The labels are one-hot; reading each as the position of its 1."] = None
+            conversions["The labels are one-hot; reading each as the position of its 1."] = None
         return [tuple(map(str, np.flatnonzero(row).tolist())) for row in labels]
     if labels.ndim != 1:
         raise InputError(f"The labels in {where} have the shape {labels.shape}.", GIVE)

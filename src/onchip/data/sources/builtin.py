@@ -1,8 +1,11 @@
-"""The data sets known by name: where a copy may lie, where to fetch one, and how to know it."""
+"""The built-in data sets: finds a local copy or downloads one, and verifies its checksums."""
 
+import contextlib
 import dataclasses
+import hashlib
+import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +16,11 @@ from onchip.core.cache import trim, use
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir
 from onchip.core.images import ImageClass
+from onchip.core.progress import progress
 from onchip.data.dataset import Dataset
 from onchip.data.examples import Arrays
-from onchip.data.sources.download import download, is_intact
 
+TIMEOUT_S = 15
 SAMPLE = Path(__file__).parents[1] / "sample"
 FASHION = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
@@ -25,7 +29,7 @@ FASHION = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Known:
+class BuiltinData:
     addresses: tuple[str, ...] = ()
     files: dict[str, str] = dataclasses.field(default_factory=dict)
     """The SHA-256 of each file to fetch."""
@@ -40,8 +44,8 @@ class Known:
 
 
 KNOWN = {
-    "sample": Known(contents=("92423d94c665790c", "3779c1f226010dd6"), names=FASHION),
-    "mnist": Known(
+    "sample": BuiltinData(contents=("92423d94c665790c", "3779c1f226010dd6"), names=FASHION),
+    "mnist": BuiltinData(
         addresses=(
             "https://storage.googleapis.com/cvdf-datasets/mnist/",
             "https://ossci-datasets.s3.amazonaws.com/mnist/",
@@ -64,7 +68,7 @@ KNOWN = {
         torchvision=("MNIST/raw",),
         contents=("c864e9638efaebc6", "d003627be6bf7b49"),
     ),
-    "fashion-mnist": Known(
+    "fashion-mnist": BuiltinData(
         addresses=(
             "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
             "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
@@ -89,7 +93,7 @@ KNOWN = {
         contents=("7c7771929c415a0c", "dc47373b4e626f57"),
         names=FASHION,
     ),
-    "cifar10": Known(
+    "cifar10": BuiltinData(
         addresses=(
             "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
             "https://www.cs.toronto.edu/~kriz/",
@@ -121,7 +125,7 @@ def content_sum(arrays: Arrays, classes: tuple[ImageClass, ...]) -> str:
     return digest.hexdigest()
 
 
-def recognised(dataset: Dataset) -> Dataset:
+def identify(dataset: Dataset) -> Dataset:
     """`dataset` with the name and class names of the known set whose splits it holds, if any."""
     if dataset.task != "single":
         return dataset
@@ -144,18 +148,18 @@ def open_builtin(name: str, cache: Path | None, open_path: Callable[[Path], Data
     use(home)
     # A copy in another file format is accepted if its pixels and labels have the known checksum.
     for place in filter(os.path.exists, (home, *_copies(known))):
-        if dataset := _intact(name, place, open_path):
+        if dataset := _open_if_intact(name, place, open_path):
             if place != home:
                 notes.say(f"Using the copy of {name} in {place}")
             return dataclasses.replace(dataset, source=name, builtin=name)
         if place != home:
-            notes.note(f"Passing over {place}, which is not an intact copy of {name}.")
+            notes.note(f"Skipping {place}, which is not an intact copy of {name}.")
     download(name, known.addresses, known.files, home)
     trim(home.parents[1])
     return dataclasses.replace(open_path(home), source=name, builtin=name)
 
 
-def _intact(name: str, place: Path, open_path: Callable[[Path], Dataset]) -> Dataset | None:
+def _open_if_intact(name: str, place: Path, open_path: Callable[[Path], Dataset]) -> Dataset | None:
     known = KNOWN[name]
     if not (known.contents or _has_checksums(known, place)):
         return None
@@ -167,7 +171,7 @@ def _intact(name: str, place: Path, open_path: Callable[[Path], Dataset]) -> Dat
     return dataset if is_whole or not known.contents else None
 
 
-def _has_checksums(known: Known, place: Path) -> bool:
+def _has_checksums(known: BuiltinData, place: Path) -> bool:
     if place.is_file():
         return any(is_intact(place, sha256) for sha256 in known.files.values())
     return all(is_intact(place / file, sha256) for file, sha256 in known.files.items()) or all(
@@ -175,10 +179,77 @@ def _has_checksums(known: Known, place: Path) -> bool:
     )
 
 
-def _copies(known: Known) -> Iterator[Path]:
+def _copies(known: BuiltinData) -> Iterator[Path]:
     keras = Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser() / "datasets"
     yield from (keras / place for place in known.keras)
     # torchvision has no fixed place; these are the roots its tutorials use.
     for root in ("data", ".", "../data", "~/data", "~/.pytorch", "~/.torch/datasets"):
         yield from (Path(root).expanduser() / place for place in known.torchvision)
     yield from map(Path, known.debian)
+
+
+def is_intact(path: Path, checksum: str, algorithm: str = "sha256") -> bool:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, algorithm).hexdigest() == checksum
+    except OSError:
+        return False
+
+
+def download(name: str, addresses: Sequence[str], files: Mapping[str, str], home: Path) -> None:
+    """Put `files` in `home`, each from the first address that serves it intact."""
+    for file, sha256 in files.items():
+        reason = "no address is known"
+        for address in addresses:
+            if is_intact(home / file, sha256):
+                break
+            notes.say(f"Downloading {address}{file}")
+            try:
+                _fetch(address + file, sha256, home / file)
+            except ValueError:
+                reason = "what arrived does not have the right checksum"
+            except (OSError, ImportError) as error:
+                reason = _reason(error)
+        if not is_intact(home / file, sha256):
+            listed = "".join(f"\n  {addresses[0]}{file}" for file in files)
+            raise InputError(
+                f"Cannot download {file} of {name}: {reason}.",
+                f"Fetch these files elsewhere and put them in {home}:{listed}\n"
+                "Or use `sample`, which needs no network.",
+            )
+
+
+def _reason(error: Exception) -> str:
+    if (response := getattr(error, "response", None)) is not None:
+        return f"the server answered {response.status_code}"
+    # The errors of `requests` carry no number, and a paragraph of text.
+    is_network = isinstance(error, OSError) and error.errno is None
+    return "the server cannot be reached" if is_network else str(error)
+
+
+def _fetch(url: str, sha256: str, path: Path) -> None:
+    import pooch
+
+    pooch.get_logger().setLevel(logging.WARNING)
+    with contextlib.ExitStack() as stack:
+        bar = _ProgressBar(lambda total: stack.enter_context(progress(path.name, total)))
+        downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**16, timeout=TIMEOUT_S)
+        pooch.retrieve(url, f"sha256:{sha256}", path.name, path.parent, downloader=downloader)
+
+
+class _ProgressBar:
+    """The part of tqdm's interface that pooch calls."""
+
+    def __init__(self, start: Callable[[int], Callable[[int], None]]) -> None:
+        self.total, self._start = 0, start
+        self._advance: Callable[[int], None] | None = None
+
+    def update(self, amount: int) -> None:
+        self._advance = self._advance or self._start(self.total)
+        self._advance(amount)
+
+    def reset(self) -> None:
+        self._advance = lambda amount: None
+
+    def close(self) -> None:
+        pass

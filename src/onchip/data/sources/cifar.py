@@ -13,11 +13,12 @@ from onchip.core.errors import InputError
 from onchip.data.dataset import Dataset
 from onchip.data.folder import READ_ERRORS, Entry, Folder, Tree
 from onchip.data.sources.arrays import from_pairs, require_memory
-from onchip.data.sources.names import Names, named, read_names
+from onchip.data.sources.names import Names, apply_names, read_names
 from onchip.data.sources.unpack import damaged
 
 BATCH = re.compile(r"^(data_batch_\d+|test_batch|train|test)(\.bin)?$")
 META = re.compile(r"^(batches\.meta(\.txt)?|meta|fine_label_names\.txt)$")
+READING = ("Labels: the batches.", "Splits: the file names.")
 SHAPE = (3, 32, 32)
 PIXEL_BYTES = math.prod(SHAPE)
 
@@ -68,9 +69,9 @@ def from_cifar(entries: list[Entry], source: str) -> Dataset:
         )
         for split, found in parts.items()
     }
-    dataset, folder = from_pairs(pairs, source, "CIFAR batches"), entries[0][0]
+    dataset, folder = from_pairs(pairs, source, "CIFAR batches", reading=READING), entries[0][0]
     metas = folder.matching(META)
-    return named(dataset, _names(folder, metas[0])) if metas else dataset
+    return apply_names(dataset, _names(folder, metas[0])) if metas else dataset
 
 
 def _content(folder: Folder, index: int) -> bytes:
@@ -113,13 +114,9 @@ def _unpickled(folder: Folder, index: int) -> dict[str, Any]:
 
 
 def _text(value: Any) -> str:
-    return (
-        value.decode("latin-1")
-        if isinstance(value, bytes)
-        else value
-        if isinstance(value, str)
-        else ""
-    )
+    if isinstance(value, bytes):
+        return value.decode("latin-1")
+    return value if isinstance(value, str) else ""
 
 
 def _pickled(folder: Folder, index: int) -> tuple[np.ndarray, np.ndarray]:

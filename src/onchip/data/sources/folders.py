@@ -1,7 +1,9 @@
-"""Images sorted into folders: one for each class, and perhaps one for each split above those."""
+"""Reads classes and splits from the folders that images lie in."""
 
 import collections
 import dataclasses
+import importlib.util
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,179 +13,422 @@ from onchip.core.errors import InputError
 from onchip.core.images import ImageClass
 from onchip.core.text import first_few
 from onchip.data import decode
-from onchip.data.dataset import Dataset, Problem, sort_classes
-from onchip.data.examples import UNLABELLED, Examples, Files, text_id
+from onchip.data.dataset import SPLITS, Dataset, Problem, sort_classes
+from onchip.data.examples import Examples, Files, text_id
 from onchip.data.folder import Folder, Tree
+from onchip.data.labels import UNLABELLED
 from onchip.data.sources import layout
 
+TRAIN, SKIPPED = SPLITS.index("train"), -1
+NUMBERED_CLASS = re.compile(
+    r"(class|label|category|type|grade|stage|level|digit|species)[ _-]?\d+", re.IGNORECASE
+)
 
-@dataclasses.dataclass(frozen=True)
-class Album:
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ImageFolder:
     """The images directly in one folder."""
 
     folder: Folder
     images: np.ndarray
+    """Their positions in `folder`."""
     below: tuple[str, ...]
-    """The part of the folder's path that is not yet explained."""
+    """The part of the folder's path that has not been interpreted yet."""
 
-    def descend(self) -> "Album":
-        return Album(self.folder, self.images, self.below[1:])
+    @property
+    def split(self) -> str | None:
+        return layout.split_of_path(self.below)
+
+    def names(self) -> list[str]:
+        listing = self.folder.listing()
+        return [listing[index] for index in self.images.tolist()]
+
+    def descend(self) -> "ImageFolder":
+        return ImageFolder(self.folder, self.images, self.below[1:])
 
 
-def albums_of(tree: Tree, *, quiet: bool = False) -> list[Album]:
-    """The folders that hold images. A name decides if it can, else the first bytes do."""
-    albums, unsupported = [], []
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Labelling:
+    """A class and a split for each image, as the names of folders or files give them."""
+
+    files: Files
+    """All images. Their labels index `classes`."""
+    classes: list[ImageClass]
+    splits: np.ndarray
+    """For each image, a position in `SPLITS`, or `SKIPPED`."""
+    label_origin: str = "none"
+    split_origin: str = "none in the data"
+    missing: str = "it lies in no class folder"
+    """Why an image has no label."""
+    has_groups: bool = False
+    """Whether images from several folders were merged into one class."""
+    doubt: InputError | None = None
+    """To be raised unless a table labels the images."""
+
+    def train_classes(self) -> list[ImageClass]:
+        """The classes of the training images, or of the first split if there are none."""
+        first = self.splits[self.splits != SKIPPED].min(initial=len(SPLITS))
+        labels = np.unique(self.files.labels[self.splits == first])
+        return list(dict.fromkeys(self.classes[label] for label in labels[labels >= 0]))
+
+    def to_dataset(self, source: str) -> Dataset:
+        if self.doubt:
+            raise self.doubt
+        splits: dict[str, Examples] = {}
+        problems: list[Problem] = []
+        labels = self.files.labels
+        for number, split in enumerate(SPLITS):
+            rows = np.flatnonzero(self.splits == number)
+            if (labels[rows] >= 0).any():
+                paths = map(self.files.path, rows[labels[rows] < 0].tolist())
+                problems += [Problem(path, "unlabelled", self.missing) for path in paths]
+                rows = rows[labels[rows] >= 0]
+            if len(rows):
+                splits[split] = self.files.take(rows)
+        _refuse_case_clash(splits, self.classes)
+        dataset = Dataset(
+            source=source,
+            format="image folders",
+            classes=tuple(self.classes),
+            splits=splits,
+            problems=tuple(problems),
+            reading=(f"Labels: {self.label_origin}.", f"Splits: {self.split_origin}."),
+        )
+        used = np.unique(labels[(self.splits != SKIPPED) & (labels >= 0)])
+        positions = np.full(len(self.classes), UNLABELLED)
+        positions[used] = np.arange(len(used))
+        return sort_classes(dataset.with_classes([self.classes[n] for n in used], positions))
+
+
+def find_image_folders(tree: Tree, *, quiet: bool = False) -> list[ImageFolder]:
+    """The folders that hold images. A file's name decides if it can, else its first bytes do."""
+    found, unsupported = [], []
+    suffixes = layout.IMAGE_SUFFIXES
+    if not importlib.util.find_spec("pydicom"):
+        dicom = {"dcm", "dicom"}
+        present = {layout.suffix(name) for folder in tree for name in folder.listing()} & suffixes
+        if present & dicom and present - dicom:
+            notes.warn("DICOM files are skipped. To read them: pip install 'onchip[dicom]'")
+            suffixes -= dicom
     for folder in tree:
         images = []
         for index, name in enumerate(folder.listing()):
             ending = layout.suffix(name)
             if ending in layout.IMAGE_SUFFIXES:
-                images.append(index)
+                images += [index] * (ending in suffixes)
             elif ending in layout.UNSUPPORTED_SUFFIXES:
                 unsupported.append(folder.path(index))
             elif ending not in layout.OTHER_SUFFIXES and decode.SIGNATURE.match(folder.head(index)):
                 images.append(index)
         if images:
-            albums.append(Album(folder, np.array(images, np.int32), folder.parts))
+            found.append(ImageFolder(folder, np.array(images, np.int32), folder.parts))
     if unsupported and not quiet:
-        notes.note(f"Passing over files in formats that are not read: {first_few(unsupported, 3)}.")
-    return albums
+        notes.note(f"Skipping files in formats that are not read: {first_few(unsupported, 3)}.")
+    return found
 
 
-def files_of(albums: Sequence[Album], labels: Sequence[int] | None = None) -> Files:
-    """All images of `albums`, with a label for each album."""
-    counts = [len(album.images) for album in albums]
-    which = np.repeat(np.arange(len(albums), dtype=np.int32), counts)
-    places = np.stack([which, np.concatenate([album.images for album in albums])], axis=1)
-    each = np.array([UNLABELLED] * len(albums) if labels is None else labels, np.int32)
-    return Files([album.folder for album in albums], places, each[which])
+def files_of(folders: Sequence[ImageFolder]) -> Files:
+    """All images of `folders`, unlabelled."""
+    which = np.repeat(np.arange(len(folders), dtype=np.int32), [len(f.images) for f in folders])
+    places = np.stack([which, np.concatenate([f.images for f in folders])], axis=1)
+    return Files([f.folder for f in folders], places, np.full(len(which), UNLABELLED, np.int32))
 
 
-def by_split(albums: Sequence[Album]) -> tuple[dict[str, list[Album]], list[Album]]:
-    """The albums of each split, from below its folder, and those that belong to no split."""
-    homes: dict[tuple[str, ...], dict[str, str]] = collections.defaultdict(dict)
-    for album in albums:
-        for depth, name in enumerate(album.below):
+def count_images(folders: Sequence[ImageFolder]) -> int:
+    return sum(len(f.images) for f in folders)
+
+
+def with_plain_split_names(folders: Sequence[ImageFolder]) -> list[ImageFolder]:
+    """Read `cars_train` beside `cars_test` as splits: they differ only in a split's name."""
+    siblings: dict[tuple[str, ...], set[str]] = collections.defaultdict(set)
+    for f in folders:
+        for depth, name in enumerate(f.below):
+            siblings[f.below[:depth]].add(name)
+    renamed: dict[tuple[str, ...], tuple[str, ...]] = {}
+    for parent, names in siblings.items():
+        if any(layout.split_named(name) == "train" for name in names):
+            continue
+        families: dict[str, dict[str, str]] = collections.defaultdict(dict)
+        for name in names:
+            if split := layout.split_mentioned(name):
+                others = [
+                    w for w in layout.words(name) if w.isalpha() and w not in layout.SPLIT_WORDS
+                ]
+                families["_".join(others)][name] = split
+        families = {
+            rest: members
+            for rest, members in families.items()
+            if {"train"} < set(members.values()) or set(members.values()) == {"val", "test"}
+        }
+        for rest, members in families.items():
+            for name, split in members.items():
+                renamed[*parent, name] = (rest, split) if len(families) > 1 else (split,)
+
+    def plain(parts: tuple[str, ...]) -> tuple[str, ...]:
+        return sum((renamed.get(parts[: n + 1], (part,)) for n, part in enumerate(parts)), ())
+
+    return [dataclasses.replace(f, below=plain(f.below)) for f in folders]
+
+
+def read_folders(
+    folders: Sequence[ImageFolder], source: str, level: int | None = None
+) -> Labelling:
+    """Interpret the folders' names.
+
+    Args:
+        folders: All folders that hold images.
+        source: Names the data in messages.
+        level: Which level of folders holds the classes, counting from 1. By default it is inferred.
+
+    Returns:
+        The labelling of `files_of(folders)`.
+    """
+    files = files_of(folders)
+    result = Labelling(files=files, classes=[], splits=np.full(len(files), SKIPPED, np.int8))
+    ends = np.cumsum([len(f.images) for f in folders]).tolist()
+    rows = {f.folder: slice(end - len(f.images), end) for f, end in zip(folders, ends, strict=True)}
+    by_split = _by_split(folders)
+    if set(by_split) != {"train"}:
+        result.split_origin = f"the folders for {', '.join(s for s in SPLITS if s in by_split)}"
+        result.doubt = _doubt_of_folds(by_split, source)
+    groups = np.arange(len(files), dtype=np.uint64)
+    for split in sorted(by_split, key=SPLITS.index):
+        known = {c.id for c in result.classes}
+        finder = _ClassFinder(source, known, None if known else level)
+        inner = finder.class_folders(by_split[split])
+        result.doubt = result.doubt or finder.doubt
+        result.has_groups |= bool(finder.groups)
+        for f in by_split[split]:
+            if f.folder not in finder.skipped:
+                result.splits[rows[f.folder]] = SPLITS.index(split)
+        names = {f.below[0] for f in inner}
+        if len(names) == 1 and _holds_unlabelled(min(names), known, split):
+            inner = []
+        if not result.classes:
+            result.label_origin = finder.origin(found=bool(inner))
+        if not inner:
+            _label_by_wnid(by_split[split], rows, result)
+        for f in inner:
+            files.labels[rows[f.folder]] = len(result.classes)
+            result.classes.append(ImageClass.of(f.below[0]))
+            # By name alone: one specimen or patient may have a folder in several classes.
+            if group := (f.below[1] if len(f.below) > 1 else finder.groups.get(f.folder)):
+                groups[rows[f.folder]] = text_id(group)
+                files.columns["folder"] = groups
+    return result
+
+
+def _by_split(folders: Sequence[ImageFolder]) -> dict[str, list[ImageFolder]]:
+    """The folders of each split, from below the split's own. Those in no split are left out."""
+    parents: dict[tuple[str, ...], dict[str, str]] = collections.defaultdict(dict)
+    for f in folders:
+        for depth, name in enumerate(f.below):
             if split := layout.split_named(name):
-                homes[album.below[:depth]][name] = split
+                parents[f.below[:depth]][name] = split
                 break
-    depth = min(map(len, homes), default=0)
-    tops = [home for home in homes if len(home) == depth]
-    inside = [a for a in albums if a.below[:depth] in tops and len(a.below) > depth]
-    inside = [a for a in inside if a.below[depth] in homes[a.below[:depth]]]
-    chosen = {id(album) for album in inside}
-    outside = [album for album in albums if id(album) not in chosen]
-    if not _are_splits(inside, outside, depth):
-        return {"train": list(albums)}, []
-    splits: dict[str, list[Album]] = collections.defaultdict(list)
-    for album in inside:
-        home, name, rest = album.below[:depth], album.below[depth], album.below[depth + 1 :]
+    depth = min(map(len, parents), default=0)
+    tops = {parent for parent in parents if len(parent) == depth}
+    inside = [f for f in folders if f.below[:depth] in tops and len(f.below) > depth]
+    inside = [f for f in inside if f.below[depth] in parents[f.below[:depth]]]
+    chosen = set(inside)
+    if not _are_splits(inside, [f for f in folders if f not in chosen], depth):
+        return {"train": list(folders)}
+    splits: dict[str, list[ImageFolder]] = collections.defaultdict(list)
+    for f in inside:
+        parent, name, rest = f.below[:depth], f.below[depth], f.below[depth + 1 :]
         # With `cats/train` beside `dogs/train`, the classes lie above the splits.
-        splits[homes[home][name]].append(
-            dataclasses.replace(album, below=(*home, *rest) if len(tops) > 1 else rest)
-        )
-    return splits, outside
+        below = (*parent, *rest) if len(tops) > 1 else rest
+        splits[parents[parent][name]].append(dataclasses.replace(f, below=below))
+    return splits
 
 
-def _are_splits(inside: list[Album], outside: list[Album], depth: int) -> bool:
+def _are_splits(inside: list[ImageFolder], outside: list[ImageFolder], depth: int) -> bool:
     """A folder called `train` beside `bus` and `car` is a class."""
-    kinds = {layout.split_named(album.below[depth]) for album in inside}
-    others = [album for album in outside if len(album.below) > depth]
+    kinds = {layout.split_named(f.below[depth]) for f in inside}
+    others = [f for f in outside if len(f.below) > depth]
     if len(kinds) > 1 and "train" in kinds:
         return True
     if not others:
         return bool(kinds)
-    homes = {album.below[:depth] for album in inside}
-    nested = len({a.below[depth + 1] for a in inside if len(a.below) > depth + 1}) > 1
-    flat = all(len(album.below) == depth + 1 for album in others)
-    beside = {album.below[depth] for album in others if album.below[:depth] in homes}
+    parents = {f.below[:depth] for f in inside}
+    nested = len({f.below[depth + 1] for f in inside if len(f.below) > depth + 1}) > 1
+    flat = all(len(f.below) == depth + 1 for f in others)
+    beside = {f.below[depth] for f in others if f.below[:depth] in parents}
     return nested and flat and len(beside) == 1
 
 
-def _unwrapped(albums: list[Album], known: set[str]) -> tuple[list[Album], list[Album]]:
-    """The albums from below any folders that only wrap the classes, and images astray above."""
-    astray: list[Album] = []
-    while True:
-        inner = [album for album in albums if album.below]
-        names = {ImageClass.of(album.below[0]).id for album in inner}
-        loose = [album for album in albums if not album.below]
-        if not inner or (len(names) == 1 and not names & known and _count(loose) > _count(inner)):
-            return [dataclasses.replace(album, below=()) for album in albums], astray
-        astray += loose
-        deeper = [album for album in inner if len(album.below) > 1]
-        if len(names) > 1 or names & known or 2 * _count(deeper) <= _count(inner):
-            return inner, astray
-        albums = [album.descend() for album in inner]
+def _doubt_of_folds(by_split: dict[str, list[ImageFolder]], source: str) -> InputError | None:
+    """Cross-validation folds each divide the same images, so merging them would test on train."""
+    held = [f for split, found in by_split.items() if split != "train" for f in found]
+    if len({f.below[:1] for f in held if len(f.below) > 1}) < 2:
+        return None
+    trained: dict[tuple[str, str], ImageFolder] = {}
+    for f in by_split.get("train", ()):
+        trained |= {(f.below[-1], name): f for name in f.names() if len(f.below) > 1}
+    for f in (f for f in held if len(f.below) > 1):
+        name = f.folder.name(f.images[0])
+        if (other := trained.get((f.below[-1], name))) and other.below != f.below:
+            twin = other.folder.listing().index(name)
+            if same_content((f.folder, f.images[0]), (other.folder, twin)):
+                return InputError(
+                    f"{source} holds several divisions of the same images: "
+                    f"{f.folder.path(f.images[0])} is also {other.folder.path(twin)}.",
+                    "Give the folder of one fold as DATA.",
+                )
+    return None
 
 
-def _count(albums: Sequence[Album]) -> int:
-    return sum(len(album.images) for album in albums)
+def same_content(first: tuple[Folder, int], second: tuple[Folder, int]) -> bool:
+    try:
+        same_size = first[0].stamp(first[1])[0] == second[0].stamp(second[1])[0]
+        return same_size and first[0].read(first[1]) == second[0].read(second[1])
+    except decode.Unreadable:
+        return False
 
 
-def note_outside(albums: Sequence[Album]) -> None:
-    if outside := by_split(albums)[1]:
-        shown = [album.folder.shown or "." for album in outside]
-        notes.note(
-            f"Passing over {_count(outside):,} images outside the splits: {first_few(shown, 3)}."
+@dataclasses.dataclass
+class _ClassFinder:
+    """Descends through the folders of one split until it reaches the classes."""
+
+    source: str
+    known: set[str]
+    """The classes of the splits that were read before."""
+    level: int | None
+    groups: dict[Folder, str] = dataclasses.field(default_factory=dict)
+    """For each folder, the name of the grouping folder that it lies in."""
+    skipped: set[Folder] = dataclasses.field(default_factory=set)
+    doubt: InputError | None = None
+
+    def class_folders(self, folders: list[ImageFolder]) -> list[ImageFolder]:
+        """Those of `folders` that lie in a class, which is then the first name of `below`."""
+        while inner := [f for f in folders if f.below]:
+            names = {ImageClass.of(f.below[0]).id for f in inner}
+            deeper = [f for f in inner if len(f.below) > 1]
+            if len(names) == 1 and not names & self.known:
+                if count_images(folders) > 2 * count_images(inner):
+                    return []
+                if 2 * count_images(deeper) <= count_images(inner):
+                    return inner
+                folders = [f.descend() for f in inner]
+            elif grouping := self._grouping(inner):
+                self.groups |= {f.folder: f.below[0] for f in inner if f.below[0] in grouping}
+                kept = [f for f in inner if f.folder not in self.skipped]
+                folders = [f.descend() if f.below[0] in grouping else f for f in kept]
+            else:
+                return inner
+        return []
+
+    def origin(self, found: bool) -> str:
+        groups = first_few(list(dict.fromkeys(self.groups.values())), 3)
+        if found:
+            return "the names of the folders" + (f" inside {groups}" if groups else "")
+        return "none" + (f"; {groups} only group the images (or: --label folder:1)" * bool(groups))
+
+    def _grouping(self, folders: list[ImageFolder]) -> set[str]:
+        """Which of the uppermost folders are not classes."""
+        inside: dict[str, set[str]] = {f.below[0]: set() for f in folders}
+        anywhere: dict[str, set[str]] = {name: set() for name in inside}
+        for f in folders:
+            inside[f.below[0]].update(f.below[1:2])
+            anywhere[f.below[0]].update(f.below[1:])
+        upper = set(inside)
+        if self.level:
+            self.level -= 1
+            if not self.level:
+                self.level = 1
+                return set()
+            return upper
+        if wrappers := _wrappers_of_siblings(anywhere):
+            return wrappers
+        if self.known:
+            if any(ImageClass.of(name).id in self.known for name in upper):
+                return set()
+            if any(names & self.known for names in anywhere.values()):
+                return upper
+        if all(map(layout.is_group, upper)):
+            return upper
+        nested = [name for name in upper if inside[name]]
+        if len(nested) == 1 and len(inside[nested[0]]) > 1 and layout.is_container(nested[0]):
+            self.skipped |= {f.folder for f in folders if f.below[0] != nested[0]}
+            return set(nested)
+        if _share_subfolders(inside):
+            return upper if self._lower_level_has_classes(inside) else set()
+        parts = [name for name in inside if layout.is_group(name)]
+        if len(parts) > 1 and 2 * len(parts) >= len(upper):
+            self.doubt = InputError(
+                f"In {self.source}, {first_few(parts, 3)} may be classes like "
+                f"{min(upper - set(parts))}, or may only group the images.",
+                "Give --label folder:1 if they are classes, or --label folder:2 for the folders "
+                "inside them, or add a table of file and label.",
+            )
+        return set()
+
+    def _lower_level_has_classes(self, inside: dict[str, set[str]]) -> bool:
+        """Decide between `SITE/CLASS/` and `CLASS/SITE/`."""
+        upper, lower = list(inside), sorted(set().union(*inside.values()))
+        padded = all(re.fullmatch(r"0\d{2,}", name) for name in upper)
+        if all(map(layout.may_be_group, lower)) or any(map(layout.is_container, lower)):
+            return False
+        if all(map(NUMBERED_CLASS.fullmatch, upper)):
+            return False
+        if all(map(layout.may_be_group, upper)) or all(map(NUMBERED_CLASS.fullmatch, lower)):
+            return True
+        if _are_numbered(lower) and not _are_numbered(upper):
+            return False
+        if padded and not _are_numbered(lower):
+            return True
+        self.doubt = InputError(
+            f"The classes of {self.source} may be the folders {first_few(upper, 3)}, or the "
+            f"folders {first_few(lower, 3)} inside them.",
+            "Choose with --label folder:1 or --label folder:2, or give one of the outer folders "
+            "as DATA.",
         )
+        return False
 
 
-def from_folders(albums: Sequence[Album], source: str) -> Dataset:
-    found, _ = by_split(albums)
-    classes: list[ImageClass] = []
-    splits: dict[str, Examples] = {}
-    problems: list[Problem] = []
-    for split in sorted(found, key=lambda split: split != "train"):
-        known = {c.id for c in classes}
-        inner, astray = _unwrapped(found[split], known)
-        names = [album.below[0] for album in inner if album.below]
-        if not names or (len(set(names)) == 1 and _is_no_class(names[0], known, split)):
-            splits[split] = _flat(found[split], classes)
-            continue
-        files = files_of(inner, range(len(classes), len(classes) + len(inner)))
-        classes += map(ImageClass.of, names)
-        splits[split] = dataclasses.replace(files, columns=_sub_folders(inner, files))
-        problems += [
-            Problem(album.folder.path(index), "unlabelled", "it lies in no class folder")
-            for album in astray
-            for index in album.images
-        ]
-    _refuse_case_clash(splits, classes)
-    dataset = Dataset(source=source, format="image folders", classes=tuple(classes), splits=splits)
-    return sort_classes(dataclasses.replace(dataset, problems=tuple(problems)))
+def _wrappers_of_siblings(inside: dict[str, set[str]]) -> set[str]:
+    """Folders that hold folders named like their own siblings, as `more/cats` beside `cats`."""
+    shared = {name: (names & inside.keys()) - {name} for name, names in inside.items()}
+    found = {name for name, names in shared.items() if len(names) > 1}
+    return {
+        name for name in found if not (shared[name] & found or _are_numbered([name, *shared[name]]))
+    }
 
 
-def _is_no_class(name: str, known: set[str], split: str) -> bool:
-    """Whether a split's only folder, such as `test/unknown`, merely holds its images."""
+def _share_subfolders(inside: dict[str, set[str]]) -> bool:
+    """Whether the same names recur in the folders, so that either level could be the classes."""
+    lower = set().union(*inside.values())
+    pairs = sum(map(len, inside.values()))
+    if len(lower) < 2 or not all(inside.values()) or pairs < 1.5 * len(lower):
+        return False
+    return pairs > 0.6 * len(inside) * len(lower) or all(map(layout.may_be_group, inside))
+
+
+def _are_numbered(names: Sequence[str]) -> bool:
+    return len(set(map(layout.without_numbers, names))) == 1
+
+
+def _holds_unlabelled(name: str, known: set[str], split: str) -> bool:
+    """Whether a split's only folder, such as `test/unknown`, is not a class."""
     if ImageClass.of(name).id in known:
         return False
-    holds = name.lower() in ("images", "imgs", "unknown", "unlabelled", "unlabeled")
-    return holds or bool(layout.split_named(name)) or (bool(known) and split == "test")
+    generic = name.lower() in ("images", "imgs", "unknown", "unlabelled", "unlabeled")
+    return generic or bool(layout.split_named(name)) or (bool(known) and split == "test")
 
 
-def _flat(albums: Sequence[Album], classes: list[ImageClass]) -> Files:
-    """Unlabelled, unless every name starts with an ImageNet id; those join `classes`."""
-    files = files_of(albums)
-    ids = []
-    for album in albums:
-        for index in album.images:
-            if not (found := layout.WNID.match(album.folder.name(index))):
-                return files
-            ids.append(found[0])
-    distinct, labels = np.unique(ids, return_inverse=True)
-    files = dataclasses.replace(files, labels=(labels + len(classes)).astype(np.int32))
-    classes += map(ImageClass.of, distinct.tolist())
-    return files
-
-
-def _sub_folders(albums: Sequence[Album], files: Files) -> dict[str, np.ndarray]:
-    """Groups for `--group-by folder`. An image directly in its class folder stands alone."""
-    if all(len(album.below) < 2 for album in albums):
-        return {}
-    # By name alone: one specimen or patient may have a folder in several classes.
-    each = [text_id(album.below[1]) if len(album.below) > 1 else 0 for album in albums]
-    groups = np.array(each, np.uint64)[files.places[:, 0]]
-    return {"folder": np.where(groups == 0, np.arange(len(files), dtype=np.uint64), groups)}
+def _label_by_wnid(
+    folders: Sequence[ImageFolder], rows: dict[Folder, slice], result: Labelling
+) -> None:
+    """Label images without class folders, if every name starts with an ImageNet id."""
+    if not all(layout.WNID.match(name) for f in folders for name in f.names()):
+        return
+    ids: dict[str, int] = {}
+    for f in folders:
+        labels = [ids.setdefault(name[:9], len(ids)) for name in f.names()]
+        result.files.labels[rows[f.folder]] = len(result.classes) + np.array(labels)
+    if not result.classes:
+        result.label_origin = "the WordNet ids in the file names"
+    result.classes += map(ImageClass.of, ids)
 
 
 def _refuse_case_clash(splits: dict[str, Examples], classes: list[ImageClass]) -> None:

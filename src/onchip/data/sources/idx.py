@@ -15,12 +15,12 @@ from onchip.core.errors import InputError
 from onchip.data.dataset import Dataset
 from onchip.data.folder import READ_ERRORS, Entry, Folder
 from onchip.data.sources.arrays import Pair, from_pairs, require_memory
-from onchip.data.sources.finder import split_of
-from onchip.data.sources.layout import IDX, split_mentioned
-from onchip.data.sources.unpack import CannotKeep, codec, damaged, plain_head, unpacked
+from onchip.data.sources.layout import IDX, split_mentioned, split_of_path
+from onchip.data.sources.unpack import CacheUnavailable, codec, damaged, plain_head, unpacked
 
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-KEPT_FROM_BYTES = 1_000_000
+MIN_CACHED_BYTES = 1_000_000
+READING = ("Labels: the IDX files of labels.", "Splits: the file names.")
 AGAIN = "Fetch it again."
 
 
@@ -42,7 +42,7 @@ def from_idx(entries: list[Entry], source: str, cache: Path | None) -> Dataset:
         name, dimensions = folder.name(index), _rank(folder, index)
         if dimensions is None:
             raise InputError(f"{folder.path(index)} is not an IDX file, or is damaged.", AGAIN)
-        key = split_mentioned(name) or split_of(folder) or "train", dimensions == 1
+        key = split_mentioned(name) or split_of_path(folder.parts) or "train", dimensions == 1
         first, position = found.setdefault(key, (folder, index))
         # torchvision and Kaggle keep the same file twice, under names that differ a little.
         if _identity(first, position) != _identity(folder, index):
@@ -56,7 +56,7 @@ def from_idx(entries: list[Entry], source: str, cache: Path | None) -> Dataset:
     if all(folder.name(index).lower().startswith("emnist") for folder, index in entries):
         notes.note("EMNIST stores its images transposed; turning them upright.")
         pairs = {split: (x.swapaxes(1, 2), y) for split, (x, y) in pairs.items()}
-    return from_pairs(pairs, source, "IDX")
+    return from_pairs(pairs, source, "IDX", reading=READING)
 
 
 def _identity(folder: Folder, index: int) -> list[str]:
@@ -89,8 +89,8 @@ def _pair(found: dict[tuple[str, bool], Entry], split: str, cache: Path | None) 
 
 def _opened(folder: Folder, index: int, cache: Path | None) -> IO[bytes]:
     """Decompressing MNIST takes ten times as long as reading it, so the result is kept."""
-    if folder.stamp(index)[0] > KEPT_FROM_BYTES:
-        with contextlib.suppress(CannotKeep):
+    if folder.stamp(index)[0] > MIN_CACHED_BYTES:
+        with contextlib.suppress(CacheUnavailable):
             return unpacked(folder, index, cache).open()
     with folder.open(index) as file:
         raw = io.BytesIO(file.read())

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from onchip.data.dataset import Dataset, is_labelled, sort_classes
 from onchip.data.examples import Examples, Files
 from onchip.data.folder import Entry, Folder, Tree
 from onchip.data.sources import archives, names, tree
+from onchip.data.sources.folders import ImageFolder
 from onchip.data.sources.layout import ARCHIVE, WNID
 from onchip.data.sources.text import read_text
 
@@ -30,13 +31,14 @@ DEVKIT = "ILSVRC2012_devkit_t12"
 LEVELS_ABOVE = 4
 
 
-def is_imagenet(dataset: Dataset) -> bool:
-    if dataset.classes:
-        return all(WNID.fullmatch(c.id) for c in dataset.classes)
-    return any(VAL_NAME.match(Path(files.path(0)).name) for files in dataset.splits.values())
+def is_imagenet(classes: Sequence[ImageClass], folders: Sequence[ImageFolder]) -> bool:
+    if classes:
+        return all(WNID.fullmatch(c.id) for c in classes)
+    return any(VAL_NAME.match(f.folder.name(f.images[0])) for f in folders)
 
 
-def completed(dataset: Dataset, found: Tree, path: Path, cache: Path | None) -> Dataset:
+def add_labels_and_names(dataset: Dataset, found: Tree, path: Path, cache: Path | None) -> Dataset:
+    """Label the flat validation images and name the classes, from the lists in or above DATA."""
     wanted = [name for name, files in dataset.splits.items() if _lacks_labels(name, files)]
     lists = _lists(found, cache)
     if wanted and not any(name in lists for name in (KAGGLE, TINY, SYNSETS, GROUND_TRUTH)):
@@ -81,29 +83,31 @@ def _around(path: Path, cache: Path | None) -> Iterator[Folder]:
 
 def _labelled(dataset: Dataset, split: str, lists: dict[str, Entry]) -> Dataset:
     files = dataset.splits[split]
-    if not (answer := _answers(lists)) or not isinstance(files, Files):
+    if not (listed := _validation_labels(lists)) or not isinstance(files, Files):
         notes.warn(
             f"The validation images have no labels. Put {DEVKIT}.tar.gz or {KAGGLE} beside them."
         )
         return dataset
-    (folder, index), wnids = answer
+    (folder, index), wnids = listed
     stems = [home.name(n).partition(".")[0] for home, n in map(files.locate, range(len(files)))]
     if lacking := [stem for stem in stems if stem not in wnids]:
         raise InputError(
             f"{folder.path(index)} has no label for {first_few(lacking, 3)}.",
             "Fetch it again, and keep other images out of the validation folder.",
         )
-    notes.note(f"Reading the validation labels from {folder.path(index)}.")
+    reading = (*dataset.reading, f"Validation labels: {folder.path(index)}.")
     ids, labels = np.unique([wnids[stem] for stem in stems], return_inverse=True)
     files = dataclasses.replace(files, labels=(labels + len(dataset.classes)).astype(np.int32))
     splits = {name: examples for name, examples in dataset.splits.items() if name != split}
     classes = (*dataset.classes, *map(ImageClass.of, ids.tolist()))
     return sort_classes(
-        dataclasses.replace(dataset, classes=classes, splits=splits | {"val": files})
+        dataclasses.replace(
+            dataset, classes=classes, splits=splits | {"val": files}, reading=reading
+        )
     )
 
 
-def _answers(lists: dict[str, Entry]) -> tuple[Entry, dict[str, str]] | None:
+def _validation_labels(lists: dict[str, Entry]) -> tuple[Entry, dict[str, str]] | None:
     """The list to go by, and the class of each image, by its name without extension."""
     for name in (KAGGLE, TINY):
         if name in lists:

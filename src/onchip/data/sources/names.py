@@ -1,5 +1,6 @@
 """Names for numbered classes: from `--classes`, or from a list that comes with the data."""
 
+import ast
 import collections
 import csv
 import dataclasses
@@ -25,6 +26,11 @@ KEY_FIRST = re.compile(rf"""["']?({NUMBER.pattern}|n[0-9]{{8}})["']?(?:\s*[:,;|=
 KEY_LAST = re.compile(rf"""(.+)[:,;|=\t] ?["']?({NUMBER.pattern})["']?""")
 HEADINGS = re.compile(r"(class|label|category)?[ _]?(name)?(e?s)?:?", re.IGNORECASE)
 REMARK = re.compile(r"#( |$)|sep=|```")
+PYTHON_LITERAL = re.compile(
+    r"""(?:#.*\n|\s)*(?:[\w.]+ *(?::[^=\n]*)?= *)?(?=[\[{]|\(\s*["'])|\s*(?=(?:np\.)?array\()"""
+)
+NAME_KEYS = ("id2label", "names", "classes", "labels", "class_names")
+MAX_LITERAL_CHARACTERS = 5_000_000
 HOW = "Give one name a line, in the order of the labels, or lines such as `0,cat`."
 
 
@@ -40,6 +46,8 @@ class Names:
 def names_from(given: Any) -> Names:
     """From a file, a list of names, or a mapping from label to name or from name to label."""
     if isinstance(given, str | os.PathLike):
+        if re.match(r"\s*[\[{].*[\]}]\s*$", str(given), re.DOTALL):
+            return _from_python(str(given), "--classes")
         return read_names(tree.single(Path(given).expanduser()), 0)
     return _from_values(given.tolist() if hasattr(given, "tolist") else given, "`classes`")
 
@@ -49,14 +57,46 @@ def read_names(folder: Folder, index: int) -> Names:
     if path.lower().endswith(".json") or re.match(r'\s*[\[{]\s*"', text):
         try:
             return _from_values(json.loads(text), path)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise InputError(f"{path} is not valid JSON: {error}.", HOW) from None
+        except (json.JSONDecodeError, RecursionError):
+            return _from_python(text, path)
+    if PYTHON_LITERAL.match(text) and not re.match(r"\s*\[[^]\n'\",]*] *[^\s,]", text):
+        return _from_python(text, path)
+    if layout.suffix(path) in ("yaml", "yml") or re.search(r"^names *:", text, re.MULTILINE):
+        if (found := re.search(r"^names *: *(\[[^]]*]|(?:\n[ -].*)+)", text, re.MULTILINE)) is None:
+            raise InputError(f"{path} has no list called `names`.", HOW)
+        text = re.sub(r"^ *- +", "", found[1].strip("[]"), flags=re.MULTILINE).replace("'", '"')
+        text = text.replace("\n", " ") if found[1][0] == "[" else text
     if len(text.strip().split("\n")) == 1:  # All names in one row.
         return _from_values([name for _, cells in rows_of(text, path) for name in cells], path)
     if layout.suffix(path) in ("csv", "tsv") and (names := _from_columns(text, path)):
         return names
     lines = [clean(line).rstrip(",;\t| ") for line in text.split("\n")]
     return _from_lines([line for line in lines if line and not REMARK.match(line)], path)
+
+
+def _from_python(text: str, path: str) -> Names:
+    """From a list or dict as Python prints it. It is parsed, and never run."""
+    start = found.end() if (found := PYTHON_LITERAL.match(text)) else 0
+    try:
+        parsed = ast.parse(text[start:MAX_LITERAL_CHARACTERS].strip().rstrip(";"), mode="eval")
+        # Python joins `'cat' 'dog'`, which is how NumPy prints an array, into one name.
+        if re.search(r"""[^\s,:\[({\\'"]['"]\s+['"]""", text):
+            raise ValueError("commas are missing between the names")
+        if isinstance(parsed.body, ast.Dict) and len(ast.literal_eval(parsed)) < len(
+            parsed.body.keys
+        ):
+            raise ValueError("a key is repeated")
+        values = ast.literal_eval(parsed)
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError) as error:
+        line = text.count("\n", 0, start) + (getattr(error, "lineno", None) or 1)
+        reason = getattr(error, "msg", None) or str(error).partition(" on line")[0]
+        raise InputError(
+            f"{path} is not a valid JSON or Python list or dict, from line {line} on: {reason}.",
+            HOW,
+        ) from None
+    if isinstance(values, set):
+        raise InputError(f"{path} holds a set, which has no order.", HOW)
+    return _from_values(values, path)
 
 
 def _from_columns(text: str, path: str) -> Names | None:
@@ -109,6 +149,12 @@ def _unquoted(name: str) -> str:
 
 
 def _from_values(values: Any, source: str) -> Names:
+    if isinstance(values, Mapping) and any(
+        isinstance(values.get(k), list | dict) for k in NAME_KEYS
+    ):
+        values = next(values[key] for key in NAME_KEYS if isinstance(values.get(key), list | dict))
+    if isinstance(values, list | tuple) and values and all(map(_is_numbered_pair, values)):
+        return _keyed([(str(number), name) for number, name in values], source)
     if isinstance(values, Mapping) and values:
         if all(type(value) is int for value in values.values()):
             values = {number: name for name, number in values.items()}
@@ -120,6 +166,10 @@ def _from_values(values: Any, source: str) -> Names:
     if is_list and all(isinstance(name, str | int) and str(name).strip() for name in values):
         return Names(source, listed=tuple(map(str, values)))
     raise InputError(f"{source} holds no list of class names.", HOW)
+
+
+def _is_numbered_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and list(map(type, value)) == [int, str]
 
 
 def _keyed(pairs: Sequence[tuple[str, str]], source: str) -> Names:
@@ -146,7 +196,8 @@ def titled(id: str, name: str) -> ImageClass:
     return ImageClass.of(id, short(name) if WNID.fullmatch(id) else name)
 
 
-def named(dataset: Dataset, names: Names) -> Dataset:
+def apply_names(dataset: Dataset, names: Names) -> Dataset:
+    """`dataset` with names for its numbered classes."""
     ids = [_plain(c.id) for c in dataset.classes]
     table = names.keyed or _numbered(names, ids)
     given = {ImageClass.of(name).id for name in table.values()}

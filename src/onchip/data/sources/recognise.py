@@ -1,4 +1,4 @@
-"""Tell the format of a path from what it holds."""
+"""Tells the format of a path from what it holds, and calls the reader of that format."""
 
 from pathlib import Path
 
@@ -11,78 +11,73 @@ from onchip.data.dataset import Dataset
 from onchip.data.folder import Entry, Folder, Tree
 from onchip.data.sources import (
     archives,
-    arrays,
+    array_files,
     builtin,
     cifar,
     idx,
-    labelled,
+    images,
     layout,
-    shards,
+    parquet,
+    pixel_tables,
+    tfrecord,
     tree,
 )
-from onchip.data.sources.folders import Album, albums_of, files_of
+from onchip.data.sources.folders import ImageFolder, count_images, files_of, find_image_folders
 from onchip.data.sources.options import ReadOptions
-from onchip.data.sources.photos import from_photos
 
 # Fewer image files than this beside a packed data set are its illustrations.
-ILLUSTRATIONS = 100
-SPREADSHEETS = ("xlsx", "xls", "xlsm", "ods", "numbers")
+MAX_ILLUSTRATIONS = 100
+MAX_TEXT_FILES = 64
 FORMATS = (
-    "Give a folder, zip or tar with a folder for each class, a CSV table of file and label, "
-    "or IDX, .npz, CIFAR or TFRecord files."
+    "Give a folder, zip or tar with a folder for each class, a table of file and label, "
+    "or Parquet, WebDataset, NumPy, HDF5, MATLAB, IDX, CIFAR or TFRecord files."
 )
 
 
 def open_path(path: Path, options: ReadOptions) -> Dataset:
-    cache = options.cache
+    """Index the file or folder at `path`."""
+    cache, ending = options.cache, layout.suffix(path.name)
     if path.is_dir():
-        found: Tree = archives.expanded(tree.walk(path, cache), cache)
+        files: Tree = archives.expand(tree.walk(path, cache), cache)
     else:
-        file = _file(path)
-        if layout.suffix(path.name) in SPREADSHEETS:
-            raise InputError(f"{path} is a spreadsheet.", "Save it as CSV, and give that.")
-        if layout.suffix(path.name) == "npz":
-            return builtin.recognised(arrays.from_npz(file, 0, options))
-        found = [file]
-        if layout.ARCHIVE.search(path.name) or archives.is_archive(file, 0):
-            found = archives.expanded(archives.contents(file, 0, cache), cache, depth=1)
-    albums = albums_of(found)
-    count = sum(len(album.images) for album in albums)
-    if count < ILLUSTRATIONS and (dataset := _packed(found, albums, str(path), options)):
+        files = [file := _file(path)]
+        is_document = ending in layout.TABLE_SUFFIXES | layout.ARRAY_SUFFIXES
+        if ending == "numbers":
+            raise InputError(f"{path} is a Numbers file.", "Export it as CSV, and give that.")
+        if layout.ARCHIVE.search(path.name) or (not is_document and archives.is_archive(file, 0)):
+            files = archives.expand(archives.contents(file, 0, cache), cache, depth=1)
+    folders = find_image_folders(files)
+    count = count_images(folders)
+    if count < MAX_ILLUSTRATIONS and (dataset := _packed(files, folders, str(path), options)):
         if count:
-            notes.note(f"Reading {dataset.format}, and passing over {count} image files.")
-        return builtin.recognised(dataset)
-    is_table = path.is_file() and layout.suffix(path.name) in labelled.SUFFIXES
-    if albums or is_table:
-        dataset = (
-            from_photos(albums, found, path, options)
-            if albums
-            else labelled.from_table_file(path, options)
-        )
-        labelled.warn_of_twins(dataset.classes)
-        return dataset
-    names = [name for _, _, name in tree.entries(found)]
+            notes.note(f"Reading {dataset.format}, and skipping {count} image files.")
+        return builtin.identify(dataset)
+    if folders:
+        return images.read_images(folders, files, path, options)
+    if path.is_file() and ending in layout.TABLE_SUFFIXES:
+        return images.read_table_file(path, options)
+    names = [name for _, _, name in tree.entries(files)]
     holds = f" It holds {first_few(names, 3)}." if names and names != [path.name] else ""
     raise InputError(f"There are no images in {path}.{holds}", FORMATS)
 
 
 def open_images(paths: list[Path], cache: Path | None) -> Dataset:
-    """Files and folders to predict, in the order given."""
-    albums: list[Album] = []
+    """Index image files and folders in the order given, without labels."""
+    folders: list[ImageFolder] = []
     for path in paths:
-        found = tree.walk(path, cache) if path.is_dir() else [_file(path)]
-        inside = albums_of(archives.expanded(found, cache))
+        files = tree.walk(path, cache) if path.is_dir() else [_file(path)]
+        inside = find_image_folders(archives.expand(files, cache))
         if not inside and path.is_file() and layout.suffix(path.name) not in layout.OTHER_SUFFIXES:
-            inside = [Album(found[0], np.zeros(1, np.int32), ())]  # To be named as unreadable.
+            inside = [ImageFolder(files[0], np.zeros(1, np.int32), ())]  # Reported as unreadable.
         if not inside:
-            notes.note(f"Passing over {path}, which holds no images.")
-        albums += inside
-    if not albums:
+            notes.note(f"Skipping {path}, which holds no images.")
+        folders += inside
+    if not folders:
         raise InputError(
             f"There are no images in {first_few(list(map(str, paths)))}.", "Give some."
         )
     return Dataset(
-        source="the images", format="images", classes=(), splits={"train": files_of(albums)}
+        source="the images", format="images", classes=(), splits={"train": files_of(folders)}
     )
 
 
@@ -93,24 +88,58 @@ def _file(path: Path) -> Folder:
     return tree.single(path)
 
 
-def _packed(found: Tree, albums: list[Album], source: str, options: ReadOptions) -> Dataset | None:
+def _packed(
+    files: Tree, folders: list[ImageFolder], source: str, options: ReadOptions
+) -> Dataset | None:
     """A data set in a format that has many images in a file."""
+    if dataset := _without_columns(files, source, options.cache):
+        options.refuse_label(source)
+        return dataset
+    try:
+        dataset = _with_columns(files, source, options, is_alone=not folders)
+    except InputError as error:
+        if not folders:
+            raise
+        if not isinstance(error, array_files.NoImages):
+            notes.note(f"Reading only the image files. {error.cause}")
+        return None
+    if dataset and folders:
+        count = sum(map(len, dataset.splits.values()))
+        is_npz = dataset.format == "NumPy .npz" and len(folders) < 2
+        return dataset if is_npz or (dataset.labelled and count > count_images(folders)) else None
+    return dataset
+
+
+def _without_columns(files: Tree, source: str, cache: Path | None) -> Dataset | None:
     plain = (layout.IMAGE_SUFFIXES | layout.OTHER_SUFFIXES) - {"gz"}
     others: list[Entry] = [
         (folder, index)
-        for folder, index, name in tree.entries(found)
+        for folder, index, name in tree.entries(files)
         if layout.suffix(name) not in plain and not layout.ARCHIVE.search(name)
     ]
-    if entries := [entry for entry in others if shards.is_shard(*entry)]:
-        return shards.from_shards(entries, source, options.cache)
+    if entries := [entry for entry in others if tfrecord.is_shard(*entry)]:
+        return tfrecord.from_shards(entries, source, cache)
     if entries := [entry for entry in others if idx.is_idx(*entry)]:
-        return idx.from_idx(entries, source, options.cache)
-    if entries := cifar.batches(found):
-        return cifar.from_cifar(entries, source)
-    entries = [(f, i) for f, i, name in tree.entries(found) if layout.suffix(name) == "npz"]
-    if len(entries) > 1 and not albums:
-        paths = first_few([folder.path(index) for folder, index in entries])
-        raise InputError(
-            f"{source} holds several .npz files: {paths}.", "Give one; and another as --val."
-        )
-    return arrays.from_npz(*entries[0], options) if len(entries) == 1 and len(albums) < 2 else None
+        return idx.from_idx(entries, source, cache)
+    entries = cifar.batches(files)
+    return cifar.from_cifar(entries, source) if entries else None
+
+
+def _with_columns(
+    files: Tree, source: str, options: ReadOptions, *, is_alone: bool
+) -> Dataset | None:
+    def ending_in(suffixes: frozenset[str] | set[str]) -> list[Entry]:
+        return [(f, n) for f, n, name in tree.entries(files) if layout.suffix(name) in suffixes]
+
+    shards = [
+        (e, c) for e in ending_in({"parquet"}) if (c := parquet.image_column(e, options.cache))
+    ]
+    if shards:
+        return parquet.from_parquet(shards, source, options)
+    texts = ending_in(layout.TEXT_SUFFIXES)[:MAX_TEXT_FILES]
+    if tables := [(e, columns) for e in texts if (columns := pixel_tables.find_pixel_columns(e))]:
+        return pixel_tables.from_pixel_tables(tables, source, options)
+    entries = ending_in(layout.ARRAY_SUFFIXES)
+    if not entries:
+        return None
+    return array_files.from_array_files(entries, source, options, by_shape=is_alone)

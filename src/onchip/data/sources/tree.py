@@ -1,4 +1,4 @@
-"""List the files of DATA, leaving out what systems and tools scatter among them."""
+"""Lists the files of DATA, without hidden files, system files and run folders."""
 
 import collections
 import os
@@ -9,7 +9,7 @@ from onchip.core.errors import InputError
 from onchip.core.files import cache_dir
 from onchip.core.images import natural_key
 from onchip.data.folder import DiskFolder, Folder, Tree, packed
-from onchip.data.sources.layout import is_clutter
+from onchip.data.sources.layout import is_system_file
 
 
 def single(path: Path) -> DiskFolder:
@@ -43,7 +43,7 @@ def _listed(path: Path) -> tuple[list[str], list[str]]:
     try:
         with os.scandir(path) as entries:
             for entry in entries:
-                if is_clutter(entry.name):
+                if is_system_file(entry.name):
                     continue
                 if entry.is_dir():
                     folders.append(entry.name)
@@ -57,15 +57,15 @@ def _listed(path: Path) -> tuple[list[str], list[str]]:
     return sorted(files, key=natural_key), sorted(folders, key=natural_key)
 
 
-def _walk(path: Path, parts: tuple[str, ...], barred: set[str], real: str) -> Iterator[Folder]:
+def _walk(path: Path, parts: tuple[str, ...], excluded: set[str], real: str) -> Iterator[Folder]:
     files, folders = _listed(path)
     if is_run(files, folders):
         return
     yield DiskFolder(parts, _shown(path), packed(files), str(path.absolute()))
     for name in folders:
         inner = os.path.realpath(path / name)
-        if inner not in barred and not Path(real).is_relative_to(inner):
-            yield from _walk(path / name, (*parts, name), barred | {real}, inner)
+        if inner not in excluded and not Path(real).is_relative_to(inner):
+            yield from _walk(path / name, (*parts, name), excluded | {real}, inner)
 
 
 def is_run(files: Collection[str], folders: Sequence[str]) -> bool:
@@ -88,12 +88,12 @@ def grouped(paths: Sequence[str]) -> Iterator[tuple[tuple[str, ...], list[str], 
     homes: dict[str, dict[str, int]] = collections.defaultdict(dict)
     for position, path in enumerate(paths):
         home, _, name = path.replace("\\", "/").rpartition("/")
-        if name and not is_clutter(name):
+        if name and not is_system_file(name):
             homes[home][name] = position
     folders: dict[tuple[str, ...], dict[str, int]] = collections.defaultdict(dict)
     for home, files in homes.items():
         parts = tuple(part for part in home.split("/") if part not in ("", ".", ".."))
-        if not any(map(is_clutter, parts)):
+        if not any(map(is_system_file, parts)):
             folders[parts] |= files
     runs = [parts for parts, files in folders.items() if is_run(files, ())]
     for parts in sorted(folders, key=lambda parts: [natural_key(part) for part in parts]):

@@ -4,15 +4,17 @@ The result is always one file under a name of ours: no name in an archive become
 """
 
 import bz2
+import collections
 import gzip
 import lzma
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from onchip.core import notes
 from onchip.core.cache import trim, use
 from onchip.core.errors import InputError
 from onchip.core.files import cache_dir, replacing
@@ -20,10 +22,11 @@ from onchip.core.progress import progress
 from onchip.core.text import format_bytes
 from onchip.data.cache import SPARE_BYTES, locked
 from onchip.data.examples import text_id
-from onchip.data.folder import READ_ERRORS, Folder, Span
+from onchip.data.folder import READ_ERRORS, Entry, Folder, Span
 
 FORMAT = 1
 MAX_RATIO, ALWAYS_ALLOWED_BYTES = 200, 256_000_000
+SHARD_NAME = re.compile(r"(.*)[-_](\d{1,6})-of-(\d{1,6})")
 CHUNK_BYTES = 2**22
 CODECS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
@@ -32,12 +35,24 @@ CODECS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 }
 
 
-class CannotKeep(InputError):
+class CacheUnavailable(InputError):
     """The file may be sound, but the cache cannot take it."""
 
 
 def damaged(path: str, why: object) -> InputError:
     return InputError(f"{path} is cut short or damaged ({why}).", "Fetch or copy it again.")
+
+
+def warn_of_gaps(shards: Sequence[Entry], source: str) -> None:
+    """Warn if names such as `train-00001-of-00004` show that shards are missing."""
+    present = collections.Counter(
+        (found[1], int(found[3]))
+        for folder, index in shards
+        if len(folder) > 1 and (found := SHARD_NAME.match(folder.name(index)))
+    )
+    for (name, total), count in present.items():
+        if count < total:
+            notes.warn(f"Only {count:,} of the {total:,} shards of {name} are in {source}.")
 
 
 def limit_expansion(path: str, packed: int, expanded: int) -> None:
@@ -69,26 +84,48 @@ def unpacked(folder: Folder, index: int, cache: Path | None) -> Span:
     """The file's bytes where they lie, or in the cache if they are compressed there."""
     if not codec(folder, index) and (span := folder.span(index)):
         return span
-    path, root = folder.path(index), (cache or cache_dir()).absolute()
-    home = root / f"unpacked-v{FORMAT}" / f"{text_id(os.path.realpath(path)):016x}"
-    version = f"{text_id(repr(folder.stamp(index))):016x}"
-    use(home)
+    path = folder.path(index)
+    return cached_copy(path, folder.stamp(index), cache, lambda: _decompressed(folder, index))
+
+
+def cached_copy(
+    path: str,
+    stamp: tuple[int, int],
+    cache: Path | None,
+    chunks: Callable[[], Iterator[bytes]],
+    kind: str = "",
+) -> Span:
+    """A file in the cache that is derived from `path`, and is written only if it is not there.
+
+    Args:
+        path: The original, as the user knows it.
+        stamp: The original's size, and a number that changes when it does.
+        cache: The cache folder, or None for the default.
+        chunks: Gives the content.
+        kind: Tells apart several files that are derived from one original.
+
+    Returns:
+        The whole file. Raises `CacheUnavailable` if it cannot be written.
+    """
+    root = (cache or cache_dir()).absolute()
+    home = use(root / f"unpacked-v{FORMAT}" / f"{text_id(os.path.realpath(path) + kind):016x}")
+    version = f"{text_id(repr(stamp)):016x}"
     try:
-        if not (kept := _kept(home, version)):
+        if not (copy := _find_copy(home, version)):
             home.mkdir(parents=True, exist_ok=True)
             with locked(home / "lock"):
-                kept = _kept(home, version) or _keep(folder, index, home, version)
+                copy = _find_copy(home, version) or _write_copy(home, version, stamp[0], chunks())
             trim(root)
-        return Span(str(kept), 0, kept.stat().st_size)
+        return Span(str(copy), 0, copy.stat().st_size)
     except OSError as error:
-        raise CannotKeep(
+        raise CacheUnavailable(
             f"{path} cannot be unpacked into {root}: {error.strerror or error}.",
             "Choose another folder with --cache DIR.",
         ) from None
 
 
-def _kept(home: Path, version: str) -> Path | None:
-    """A copy's name ends in its size, which shows up one that was cut short since."""
+def _find_copy(home: Path, version: str) -> Path | None:
+    """A copy's name ends in its size, so that one that was cut short is not used."""
     return next((p for p in home.glob(f"{version}-*") if p.name == _name(p, version)), None)
 
 
@@ -96,36 +133,35 @@ def _name(path: Path, version: str) -> str:
     return f"{version}-{path.stat().st_size}"
 
 
-def _keep(folder: Folder, index: int, home: Path, version: str) -> Path:
+def _write_copy(home: Path, version: str, least_size: int, chunks: Iterator[bytes]) -> Path:
     for old in home.iterdir():
         if old.name != "lock":
             old.unlink()
+    free = shutil.disk_usage(home).free
     with replacing(home / "new") as scratch, scratch.open("wb") as out:
-        _copy(folder, index, out, shutil.disk_usage(home).free)
-    return (home / "new").replace(home / _name(home / "new", version))
-
-
-def _copy(folder: Folder, index: int, out: IO[bytes], free: int) -> None:
-    path, size, opener = folder.path(index), folder.stamp(index)[0], codec(folder, index)
-    with (
-        folder.open(index) as raw,
-        opener(raw) if opener else raw as file,
-        progress(f"Unpacking {folder.name(index)}", size) as advance,
-    ):
-        taken = 0
-        while True:
-            needed = max(size, out.tell() + CHUNK_BYTES)
+        for chunk in chunks:
+            needed = max(least_size, out.tell() + len(chunk))
             if needed + min(needed, SPARE_BYTES) > free:
                 raise OSError(
                     f"over {format_bytes(needed)} are needed and {format_bytes(free)} are free"
                 )
-            try:
-                chunk = file.read(CHUNK_BYTES)
-            except READ_ERRORS as error:
-                raise damaged(path, error) from None
-            if not chunk:
-                return
-            advance(raw.tell() - taken)
-            taken = raw.tell()
-            limit_expansion(path, taken, out.tell() + len(chunk))
             out.write(chunk)
+    return (home / "new").replace(home / _name(home / "new", version))
+
+
+def _decompressed(folder: Folder, index: int) -> Iterator[bytes]:
+    path, size, opener = folder.path(index), folder.stamp(index)[0], codec(folder, index)
+    taken = written = 0
+    try:
+        with (
+            folder.open(index) as raw,
+            opener(raw) if opener else raw as file,
+            progress(f"Unpacking {folder.name(index)}", size) as advance,
+        ):
+            while chunk := file.read(CHUNK_BYTES):
+                advance(raw.tell() - taken)
+                taken, written = raw.tell(), written + len(chunk)
+                limit_expansion(path, taken, written)
+                yield chunk
+    except READ_ERRORS as error:
+        raise damaged(path, error) from None

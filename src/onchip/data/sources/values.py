@@ -19,6 +19,7 @@ from onchip.core.text import first_few
 from onchip.data.dataset import Dataset, Problem, sort_classes
 from onchip.data.examples import Examples
 from onchip.data.labels import UNLABELLED, TaskName, has_label, no_labels
+from onchip.data.sources.layout import word_set, words
 
 Value = str | tuple[str, ...]
 """A cell's text, which is empty if there is none, or a list of labels."""
@@ -29,10 +30,22 @@ THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 # What scripts and spreadsheets write for a missing number.
 MISSING = re.compile(r"[+-]?(nan|inf)|<?na>?|n/a|null|none|[-?.]|#[\w/]+[!?]?", re.IGNORECASE)
 # These mean a missing value among text too. `NA` and `None` may be classes.
-SPREADSHEET_ERROR = re.compile(r"#(N/A|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!)")
+SPREADSHEET_ERROR = re.compile(r"#(N/A|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!)|NaN|<NA>")
+NO_LABEL = "#N/A"
+"""The value that readers give an image whose label is unknown."""
+NUMBER_WITH_UNIT = re.compile(
+    rf"[$€£]? ?({NUMBER.pattern}|{DECIMAL_COMMA.pattern}) ?[^\d\s]{{0,6}}"
+)
 SEPARATORS = {";": "`;`", "|": "`|`", ",": "commas", " ": "spaces"}
 PLURAL_HEADING = re.compile(r"(labels|tags|classes|categories|genres|attributes)$", re.IGNORECASE)
-CLASS_HEADING = re.compile(r"class|categor|species|breed|id$|idx$|index$|code$", re.IGNORECASE)
+CLASS_HEADING = re.compile(
+    r"(?i:class|categor|species|breed|(^|[\W_]|label)(id|idx|code)$)|[a-z]I[dD]$"
+)
+QUANTITY_WORDS = word_set(
+    "age years months days score rating price cost count weight mass height length area size "
+    "volume amount percent percentage ratio angle distance depth temperature speed value damage "
+    "ripeness yield bmi kg cm mm"
+)
 GENERIC_HEADING = re.compile(r"labels?|targets?|y|", re.IGNORECASE)
 # A column with more different numbers than this may be a measurement.
 FEW_VALUES = 20
@@ -75,6 +88,7 @@ def with_labels(
     origin: str,
     column: str = "",
     all_classes: Sequence[str] = (),
+    are_classes: bool = False,
 ) -> Dataset:
     """Interpret the values of `splits`.
 
@@ -85,6 +99,7 @@ def with_labels(
         origin: Names where the values came from, in messages.
         column: The heading of the values, if they have one.
         all_classes: Classes that exist even if no image has them.
+        are_classes: Whether the format says that the values are classes, even if they are numbers.
 
     Returns:
         `dataset` with its task, classes and splits. Images whose label is missing are left out
@@ -96,10 +111,14 @@ def with_labels(
     for value, meaning in meanings.items():
         if meaning != "":
             present[meaning] += counts[value]
+    if task is None and not are_classes:
+        _refuse_damaged_numbers(present, splits, column)
     separator = _separator(present, task, origin, column) if task in (None, "multi") else None
     reason = "--task says so" if task else ""
     if task is None:
-        task, reason = _inferred_task(present, separator, origin, column)
+        task, reason = _inferred_task(
+            present, separator, origin, "class" if are_classes else column
+        )
     lines = []
     if task == "number":
         classes, table = [column or "value"], _numbers(meanings, splits)
@@ -120,7 +139,7 @@ def with_labels(
         labels = table[np.fromiter(map(position.__getitem__, values), np.intp, len(values))]
         examples, kept = dataclasses.replace(examples, labels=labels), has_label(labels)
         for row in np.flatnonzero(~kept).tolist():
-            written = f", only {values[row]}" if values[row] else ""
+            written = f", only {values[row]}" if values[row] not in ("", NO_LABEL, (), "[]") else ""
             message = f"{where(row)} has no label{written}"
             problems.append(Problem(examples.path(row), "unlabelled", message))
         if kept.any():
@@ -143,23 +162,42 @@ def _normalized(values: Collection[Value]) -> dict[Value, Value]:
     """What each value means: a list written as text is a list, and a missing value is empty."""
     texts = [v for v in values if isinstance(v, str) and v and not MISSING.fullmatch(v)]
     numeric = all(NUMBER.fullmatch(text) or DECIMAL_COMMA.fullmatch(text) for text in texts)
-    lists = {text: _written_list(text) for text in texts}
-    are_lists = None not in lists.values()
+    lists = {text: items for text in texts if (items := _written_list(text)) is not None}
+    if len(lists) < len(texts):  # Among plain labels, `[old]` is one too.
+        lists = {text: items for text, items in lists.items() if re.search("[\"']|^..$", text)}
+    rows = lists or {text: tuple(re.split("[ ,;|]+", text)) for text in texts}
+    if _are_rows_of_flags(rows.values()):
+        lists = {t: tuple(str(n) for n, c in enumerate(r) if c[0] == "1") for t, r in rows.items()}
 
     def meaning(value: Value) -> Value:
         if isinstance(value, tuple):
             return value
         if SPREADSHEET_ERROR.fullmatch(value) or (texts and numeric and MISSING.fullmatch(value)):
             return ""
-        if are_lists and (items := lists.get(value)) is not None:
-            return items
+        if (items := lists.get(value)) is not None:
+            return tuple(dict.fromkeys(items))
         return plain_number(value) if numeric else value
 
     return {value: meaning(value) for value in values}
 
 
+def _are_rows_of_flags(rows: Collection[tuple[str, ...]]) -> bool:
+    """Whether lists such as `[0, 1, 1]` have a place for each class."""
+    lengths = set(map(len, rows))
+    is_binary = all(cell in ("0", "1", "0.0", "1.0") for row in rows for cell in row)
+    return is_binary and len(rows) > 1 and len(lengths) == 1 and min(lengths) > 1
+
+
+def labels_in(value: Value) -> tuple[str, ...]:
+    """The items of a list, written or not, or else the one text."""
+    items = _written_list(value) if isinstance(value, str) and value else None
+    return _parts(value, None) if items is None else items
+
+
 def _written_list(text: str) -> tuple[str, ...] | None:
     """The items of `['cat', 'dog']`, which is how pandas writes a list, or of `[cat, dog]`."""
+    if text.startswith('{"choices":'):  # From Label Studio.
+        text = text.partition(":")[2][:-1].strip() or text
     if text[0] + text[-1] not in ("[]", "()", "{}") or len(text) > 100_000:
         return None
     inner = text[1:-1]
@@ -168,7 +206,8 @@ def _written_list(text: str) -> tuple[str, ...] | None:
             return tuple(filter(None, (ast.literal_eval(item).strip() for item in quoted)))
         except (SyntaxError, ValueError):
             return None
-    return _parts(inner, "," if "," in inner else " ") if text[0] == "[" else None
+    items = map(str.strip, inner.split("," if "," in inner else " "))
+    return tuple(filter(None, items)) if text[0] == "[" else None
 
 
 def _parts(value: Value, separator: str | None) -> tuple[str, ...]:
@@ -203,6 +242,8 @@ def _separator(
     elif separator == "," and numbered and max(lengths) == 2:
         if PLURAL_HEADING.search(column):
             return separator
+        if _is_quantity(column):
+            return None
         raise InputError(
             f"In {origin}, {','.join(joined[0])!r} may be a decimal number or two labels.",
             "Choose with --task number, --task multi, or --task single for one class.",
@@ -224,6 +265,29 @@ def _separator(
     return None
 
 
+def _is_quantity(column: str) -> bool:
+    return not (QUANTITY_WORDS.isdisjoint(words(column)) or CLASS_HEADING.search(column))
+
+
+def _refuse_damaged_numbers(
+    counts: Mapping[Value, int], splits: Mapping[str, RawSplit], column: str
+) -> None:
+    """A unit or a stray word must not turn a column of measurements into classes."""
+    texts = [value for value in counts if isinstance(value, str)]
+    numeric = [text for text in texts if NUMBER_WITH_UNIT.fullmatch(text)]
+    odd = [text for text in texts if not (NUMBER.fullmatch(text) or DECIMAL_COMMA.fullmatch(text))]
+    has_fractions = any("." in text for text in numeric)
+    is_varied = len(numeric) > (5 if has_fractions or _is_quantity(column) else FEW_VALUES)
+    is_rare = sum(counts.values()) < 5 * len(counts)
+    is_suspect = _is_quantity(column) or (is_rare and not CLASS_HEADING.search(column))
+    if odd and is_varied and is_suspect and len(numeric) >= 0.8 * len(counts):
+        raise InputError(
+            f"{_place_of(odd[0], splits)} has {odd[0]!r}, in a column of {len(numeric):,} "
+            "different numbers. They may be a quantity, or classes.",
+            "Write plain numbers to predict a quantity, or give --task single.",
+        )
+
+
 def _inferred_task(
     counts: Mapping[Value, int], separator: str | None, origin: str, column: str
 ) -> tuple[TaskName, str]:
@@ -231,20 +295,30 @@ def _inferred_task(
     several = (parts for value in counts if len(parts := _parts(value, separator)) > 1)
     if example := next(several, None):
         return "multi", f"an image has {' and '.join(example[:2])}"
+    if _is_quantity(column):
+        counts = {str(v).replace(",", "."): count for v, count in counts.items()}
     if len(counts) < 2 or not all(isinstance(v, str) and NUMBER.fullmatch(v) for v in counts):
         return "single", ""
     numbers, rows = np.array([float(str(value)) for value in counts]), sum(counts.values())
     many, rare = len(numbers) > FEW_VALUES, rows < 5 * len(numbers)
     if (numbers != np.rint(numbers)).any():
-        if many or (len(numbers) > 5 and rows < 2 * len(numbers)):
+        if many or (len(numbers) > 5 and (rows < 2 * len(numbers) or _is_quantity(column))):
             return "number", f"the labels are {len(numbers):,} different numbers with fractions"
         notes.note(f"The numbers in {origin} are read as classes. --task number predicts a value.")
         return "single", ""
     counted = numbers.min() in (0, 1) and np.ptp(numbers) < 1.1 * len(numbers)
     generic = GENERIC_HEADING.fullmatch(column)
-    if not many or CLASS_HEADING.search(column) or (generic and (counted or not rare)):
-        if len(numbers) > 5 and not (generic or counted or CLASS_HEADING.search(column)):
-            notes.note(f"The numbers in {origin} are classes. --task number predicts a value.")
+    if CLASS_HEADING.search(column):
+        return "single", ""
+    is_quantity = _is_quantity(column)
+    is_sparse = len(numbers) > 5 and rows < 2 * len(numbers) and not counted
+    is_plausible = generic and (counted or not rare) if many else not is_sparse
+    if is_plausible and not (is_quantity and len(numbers) > 5):
+        if is_quantity or (len(numbers) > 5 and (not counted or (many and rare))):
+            notes.note(
+                f"The {len(numbers):,} different numbers in {origin} are read as classes. "
+                "To predict a quantity, give --task number."
+            )
         return "single", ""
     raise InputError(
         f"The labels in {origin} are {len(numbers):,} different whole numbers for {rows:,} "

@@ -1,0 +1,297 @@
+"""Decides which columns of a table hold the labels and the splits, whatever the table's format."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from onchip.core.errors import InputError, suggest
+from onchip.core.text import first_few
+from onchip.data.examples import text_id
+from onchip.data.sources import layout
+from onchip.data.sources.options import ReadOptions
+from onchip.data.sources.values import MISSING, NO_LABEL, NUMBER_WITH_UNIT, Value
+
+# Headings, in lower case and without spaces or signs. An earlier one is preferred.
+FILE_HEADINGS = (
+    *("filepath", "filepaths", "path", "imagepath", "filename", "filenames", "file", "fname"),
+    *("imagename", "image", "images", "img", "photo", "imageid", "idcode", "id", "name"),
+)
+LABEL_HEADINGS = (
+    *("label", "labels", "class", "classname", "labelname", "category", "target", "species"),
+    *("breed", "diagnosis", "dx", "classid", "labelid", "categoryid", "tag", "tags", "y"),
+    *("cls", "classes", "categories", "choice", "choices", "groundtruth"),
+)
+LABEL_WORDS = layout.word_set("label labels class classes category categories target species tags")
+# A heading that ends in one of these describes the file or its origin. Only --label picks it.
+METADATA_WORDS = layout.word_set(
+    "id uid uuid index idx unnamed key row width height channels bytes format filesize md5 sha "
+    "hash checksum url link path file filename mask source author photographer owner credit "
+    "license licence copyright camera date time timestamp datetime at annotator note notes comment "
+    "comments caption description text title fold kfold patient subject specimen session batch "
+    "latitude longitude lat lon xmin ymin xmax ymax bbox split set subset partition"
+)
+SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "isvalid", "usage")
+OTHER_SPLIT_NAMES = {
+    **{"trainval": "train", "eval": "val", "evaluation": "val", "publictest": "val"},
+    **{"holdout": "test", "heldout": "test", "privatetest": "test"},
+}
+YES = layout.word_set("1 1.0 true yes y x wahr vrai ✓")
+NO = layout.word_set("0 0.0 -1 -1.0 false no n falsch faux") | {""}
+UNNAMED = re.compile(r"column \d+")
+
+Cells = Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Columns:
+    """What the columns of one table mean."""
+
+    labels: Sequence[Value] | None = None
+    heading: str = ""
+    """The heading of `labels`, if they are one column and it has one."""
+    description: str = ""
+    """Names the label's columns for the user."""
+    is_guess: bool = False
+    """Whether neither --label nor the heading says that these are labels."""
+    is_requested: bool = False
+    """Whether --label named them."""
+    all_classes: tuple[str, ...] = ()
+    """The headings, if there is a column of 0 and 1 for each class."""
+    candidates: tuple[str, ...] = ()
+    """If there are no labels: the columns that could each be the label."""
+    splits: Sequence[str | None] | None = None
+    split_description: str = ""
+    others: Mapping[str, Cells] = dataclasses.field(default_factory=dict)
+
+    def undecided(self, path: str) -> InputError:
+        return InputError(
+            f"Cannot tell which column of {path} is the label: {first_few([*self.candidates], 8)}.",
+            f"Choose with --label, as in: --label {self.candidates[0]!r}",
+        )
+
+    def describe(self, path: str) -> str:
+        """Where the labels came from, and which other columns there are."""
+        others = [name for name in self.others if not UNNAMED.fullmatch(name)]
+        rest = f" (other columns: {first_few(others)})" if others else ""
+        return f"{self.description} of {path}{rest}" if self.labels else f"none in {path}{rest}"
+
+
+def heading_key(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold())
+
+
+def named_columns(header: Sequence[str], columns: Sequence[Cells]) -> dict[str, Cells]:
+    """Columns by heading. One with no heading, or a repeated one, is called `column N`."""
+    named: dict[str, Cells] = {}
+    for number, cells in enumerate(columns):
+        heading = " ".join(header[number].split()) if number < len(header) else ""
+        named[heading if heading and heading not in named else f"column {number + 1}"] = cells
+    return named
+
+
+def group_numbers(cells: Cells) -> np.ndarray:
+    """A number for each row, equal where the cells are. A row with an empty cell is alone."""
+    numbers = (text_id(cell) if cell else row for row, cell in enumerate(cells))
+    return np.fromiter(numbers, np.uint64, len(cells))
+
+
+def interpret_columns(
+    columns: Mapping[str, Cells], options: ReadOptions, where: Callable[[int], str]
+) -> Columns:
+    """Find the labels and the splits.
+
+    Args:
+        columns: All columns except the one that holds or names the images.
+        options: The task and the label that were asked for. A label that is absent is ignored.
+        where: Names the place of a row in messages.
+
+    Returns:
+        The meaning of the columns.
+    """
+    requested = _requested(columns, options.label or "")
+    filled = {name: cells for name, cells in columns.items() if any(cells)}
+    split, splits, split_description = _split_column(filled, requested, where)
+    filled.pop(split, None)
+    names, is_guess = (requested, False) if requested else _label_columns(filled, options)
+    result = Columns(
+        splits=splits,
+        split_description=split_description,
+        others={name: cells for name, cells in filled.items() if name not in names},
+        is_guess=is_guess,
+        is_requested=bool(requested),
+    )
+    if len(names) == 1:
+        (name,) = names
+        unnamed = bool(UNNAMED.fullmatch(name))
+        return dataclasses.replace(
+            result,
+            labels=_single_line(columns[name], where),
+            heading="" if unnamed else name,
+            description=name if unnamed else f"the column {name!r}",
+        )
+    if names and options.task != "number" and all(_is_flag(columns[name]) for name in names):
+        unnamed = all(map(UNNAMED.fullmatch, names))
+        classes = tuple(map(str, range(len(names)))) if unnamed else tuple(names)
+        return dataclasses.replace(
+            result,
+            labels=_flagged(classes, [columns[name] for name in names]),
+            description=f"{len(names):,} columns of 0 and 1",
+            all_classes=classes,
+        )
+    if requested:
+        raise InputError(
+            f"--label names several columns, but they do not all hold 0 and 1 from {where(0)} on.",
+            "Name one column, or only columns that each say whether an image has one label.",
+        )
+    return dataclasses.replace(result, candidates=tuple(names), others=filled)
+
+
+def require_labels(found: Columns, path: str, options: ReadOptions) -> None:
+    """Refuse a table that lacks the column asked for, or has several that could be the label."""
+    if not found.is_requested:
+        names = [found.heading, *found.all_classes, *found.others]
+        known = suggest(options.label or "", filter(None, names))
+        options.refuse_label(path, known or "Leave out --label.")
+    if found.candidates:
+        raise found.undecided(path)
+
+
+def _requested(columns: Mapping[str, Cells], label: str) -> list[str]:
+    by_key = {heading_key(name): name for name in reversed(list(columns))}
+
+    def find(text: str) -> str | None:
+        key = heading_key(text)
+        return text if text in columns else key and (by_key.get(key) or by_key.get(f"column{key}"))
+
+    found = [find(part.strip()) for part in label.split(",")]
+    if "," in label and all(found):
+        return list(dict.fromkeys(filter(None, found)))
+    return [name] if (name := find(label)) else []
+
+
+def _single_line(cells: Cells, where: Callable[[int], str]) -> list[Value]:
+    plain = {cell: " ".join(cell.split()) for cell in set(cells)}
+    if broken := [cell for cell in plain if "\n" in cell]:
+        raise InputError(
+            f"There is a label of several lines in {where(min(map(cells.index, broken)))}.",
+            "Check that the quotation marks there are in pairs, around whole cells.",
+        )
+    return [plain[cell] for cell in cells]
+
+
+def _is_flag(cells: Cells) -> bool:
+    return all(c.lower() in YES or c.lower() in NO or MISSING.fullmatch(c) for c in set(cells))
+
+
+def _flagged(classes: Sequence[str], columns: Sequence[Cells]) -> list[Value]:
+    """For each row, the classes that are marked. An empty cell is 0, unless others say 0."""
+    present = {cell for cells in columns for cell in set(cells)}
+    yes = {cell for cell in present if cell.lower() in YES}
+    unknown = {cell for cell in present - yes if cell.lower() not in NO}
+    writes_zeros = bool(present - yes - unknown - {""})
+    return [
+        NO_LABEL
+        if not unknown.isdisjoint(row) or (writes_zeros and not any(row))
+        else tuple(name for name, cell in zip(classes, row, strict=True) if cell in yes)
+        for row in zip(*columns, strict=True)
+    ]
+
+
+def _is_numeric(cells: Cells) -> bool:
+    values = [cell for cell in set(cells) if cell and not MISSING.fullmatch(cell)]
+    return 2 * sum(bool(NUMBER_WITH_UNIT.fullmatch(cell)) for cell in values) > len(values)
+
+
+def _is_metadata(name: str, cells: Cells) -> bool:
+    if UNNAMED.fullmatch(name):
+        is_counter = len(set(cells)) == len(cells) > 3 and all(map(str.isdigit, cells))
+        return is_counter and name == "column 1"
+    found = [word for word in layout.words(name) if not word.isdigit()]
+    return not METADATA_WORDS.isdisjoint(found[-1:])
+
+
+def _label_columns(columns: dict[str, Cells], options: ReadOptions) -> tuple[list[str], bool]:
+    """One column, or the columns of 0 and 1, or else all candidates; and whether it is a guess."""
+    if options.task == "number":
+        columns = {name: cells for name, cells in columns.items() if _is_numeric(cells)} or columns
+    keys = {heading_key(name.rpartition(".")[2]): name for name in reversed(columns)}
+    if "x" in keys:  # Coordinates.
+        keys.pop("y", None)
+    for heading in LABEL_HEADINGS:
+        if heading in keys:
+            return [keys[heading]], False
+    flags = [name for name, cells in columns.items() if _is_flag(cells)]
+    rest = [n for n, cells in columns.items() if n not in flags and not _is_metadata(n, cells)]
+    # Row numbers, captions and second names of the file never repeat; classes do.
+    repeating = [name for name in rest if len(set(columns[name])) < len(columns[name])]
+    headed = [name for name in columns if not LABEL_WORDS.isdisjoint(layout.words(name))]
+    if len(headed) > 1 and _are_equivalent([columns[name] for name in headed]):
+        headed = [min(headed, key=lambda name: _is_numeric(columns[name]))]
+    if len(headed) > 1 or (headed and (len(flags) < 2 or headed[0] not in flags)):
+        return headed, False
+    if len(flags) > 1 + all(map(UNNAMED.fullmatch, flags)) and options.task != "number":
+        flags = [name for name in flags if name.lower() == "mask" or not _is_metadata(name, ())]
+        if len(flags) > 1 and (not repeating or options.task == "multi"):
+            return flags, options.task != "multi" and len(flags) < 3 and not _one_hot(
+                columns, flags
+            )
+    found = [n for n in columns if n in repeating or (n in flags and not _is_metadata(n, ()))]
+    found = found or [n for n in rest if len(columns[n]) < 10 or _is_numeric(columns[n])]
+    if len(found) > 1 and all(map(UNNAMED.fullmatch, columns)):
+        return found[:1], True
+    if len(found) > 1 and _are_equivalent([columns[name] for name in found]):
+        return [min(found, key=lambda name: _is_numeric(columns[name]))], True
+    return found, True
+
+
+def _one_hot(columns: Mapping[str, Cells], names: Sequence[str]) -> bool:
+    rows = zip(*(columns[name] for name in names), strict=True)
+    return all(sum(cell.lower() in YES for cell in row) == 1 for row in rows)
+
+
+def _are_equivalent(columns: Sequence[Cells]) -> bool:
+    """Whether they are a column of names and columns of numbers for the same classes."""
+    count = len(set(zip(*columns, strict=True)))
+    texts = sum(not _is_numeric(cells) for cells in columns)
+    return texts == 1 and count < len(columns[0]) and all(len(set(c)) == count for c in columns)
+
+
+def _split_column(
+    columns: Mapping[str, Cells], requested: Sequence[str], where: Callable[[int], str]
+) -> tuple[str, list[str | None] | None, str]:
+    """The heading of the column that gives the splits, each row's split, and a description."""
+    for name, cells in columns.items():
+        key, values = heading_key(name), set(cells) - {""}
+        if name in requested or key in LABEL_HEADINGS:
+            continue
+        splits = _coded_splits(name, values)
+        codes = ", ".join(f"{value} is {split}" for value, split in sorted(splits.items()))
+        if not splits:
+            found = {
+                v: layout.split_named(v) or OTHER_SPLIT_NAMES.get(heading_key(v)) for v in values
+            }
+            splits = {value: split for value, split in found.items() if split}
+        if len(splits) == len(values):
+            title = name if UNNAMED.fullmatch(name) else f"the column {name!r}"
+            return name, list(map(splits.get, cells)), title + (f" ({codes})" if codes else "")
+        if splits and (key in SPLIT_HEADINGS or "split" in layout.words(name)):
+            odd = min(values - splits.keys())
+            raise InputError(
+                f"There is an image in the split {odd!r} in {where(cells.index(odd))}.",
+                "Use train, val or test.",
+            )
+    return "", None, ""
+
+
+def _coded_splits(heading: str, values: set[str]) -> dict[str, str]:
+    """The splits in a column of numbers or flags, such as `is_valid` or `train_test_split`."""
+    found = layout.words(re.sub(r"(?i)^is", "is ", heading))
+    named = [layout.SPLIT_WORDS[word] for word in found if word in layout.SPLIT_WORDS]
+    if values == {"0", "1", "2"} and ("partition" in found or named == ["train", "val", "test"]):
+        return {"0": "train", "1": "val", "2": "test"}
+    if not (named and (len(named) == 2 or found[0] in ("is", "in")) and _is_flag([*values])):
+        return {}
+    other = named[1] if len(named) == 2 else "test" if named[0] == "train" else "train"
+    return {value: named[0] if value.lower() in YES else other for value in values}

@@ -1,0 +1,170 @@
+"""Leaves out images that are not examples of their own: masks, and second copies of the data."""
+
+import collections
+import contextlib
+import dataclasses
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from onchip.core import notes
+from onchip.core.text import first_few
+from onchip.data import decode
+from onchip.data.examples import text_id
+from onchip.data.folder import Folder
+from onchip.data.sources import layout
+from onchip.data.sources.folders import SKIPPED, ImageFolder, Labelling, count_images, same_content
+
+# These folder names mean masks even where no image has the same file name.
+MASK_FOLDERS = layout.word_set("masks trimaps segmentations mattes")
+MASK_WORDS = MASK_FOLDERS | layout.word_set(
+    "mask trimap matte segmentation seg segs segmap superpixels gt groundtruth truth "
+    "label labels annotation annotations"
+)
+MASK_HINT = re.compile(rb"mask|trimap|matte|seg|superpixel|gt|truth|label|annot")
+# `no_mask` and `with_mask` are classes of faces.
+QUALIFIERS = layout.word_set("no non not without with incorrect incorrectly")
+FILES_SAMPLED = 6
+MAX_MASK_COLOURS = 32
+
+
+def without_masks(folders: Sequence[ImageFolder]) -> list[ImageFolder]:
+    """Leave out segmentation masks, with a note.
+
+    A mask is named as one, by its folder or its own name. That is not enough, since `mask` can be
+    a class, so it must also belong to an image of the same name, or have a mask's few colours.
+    """
+    named = {f: _named_as_masks(f) for f in folders}
+    if not any(mask.any() for mask in named.values()):
+        return list(folders)
+    keys = {f: [_pairing_key(name) for name in f.names()] for f in folders}
+    partners: dict[tuple[str, ...], list[ImageFolder]] = collections.defaultdict(list)
+    for f in folders:
+        for key in {key for key, is_mask in zip(keys[f], named[f], strict=True) if not is_mask}:
+            partners[key].append(f)
+    others = [(f.folder, f.images[~named[f]]) for f in folders if not named[f].all()]
+    kept, skipped = [], []
+    for f in folders:
+        rows = np.flatnonzero(named[f])
+        paired = [partners.get(keys[f][row], []) for row in rows.tolist()]
+        if len(rows) and others and _are_masks(f, f.images[rows], paired, others[0]):
+            skipped.append(dataclasses.replace(f, images=f.images[rows]))
+            f = dataclasses.replace(f, images=f.images[~named[f]])
+        kept += [f] * bool(len(f.images))
+    if skipped:
+        examples = [f.folder.path(f.images[0]) for f in skipped]
+        notes.note(f"Skipping {count_images(skipped):,} masks, such as {first_few(examples, 2)}.")
+    return kept
+
+
+def _named_as_masks(f: ImageFolder) -> np.ndarray:
+    # A folder higher up, as in `face masks/train/no/`, may be named after the whole data set.
+    if any(_is_mask_name(part) for part in f.folder.parts[-1:]) or any(
+        _is_mask_folder(part) for part in f.folder.parts[-3:-1]
+    ):
+        return np.ones(len(f.images), bool)
+    if not MASK_HINT.search(f.folder.names.tobytes().lower()):
+        return np.zeros(len(f.images), bool)
+    return np.array([_is_mask_name(layout.stem(name)) for name in f.names()])
+
+
+def _is_mask_name(name: str) -> bool:
+    found = layout.words(name)
+    return not MASK_WORDS.isdisjoint(found) and QUALIFIERS.isdisjoint(found)
+
+
+def _is_mask_folder(name: str) -> bool:
+    found = [w for w in layout.words(name) if w not in layout.SPLIT_WORDS and w != "ground"]
+    return bool(found) and MASK_WORDS.issuperset(found)
+
+
+def _pairing_key(name: str) -> tuple[str, ...]:
+    """What the names of an image and its masks share: `scan_7.jpg`, `scan_7_mask_2.png`."""
+    found = layout.words(layout.stem(name))
+    last = max((n for n, word in enumerate(found) if word in MASK_WORDS), default=0)
+    if any(map(str.isdigit, found[:last])):
+        found = found[:last]
+    return tuple(w for w in found if w not in MASK_WORDS and w not in layout.CONTAINER_WORDS)
+
+
+def _are_masks(
+    f: ImageFolder,
+    images: np.ndarray,
+    partners: list[list[ImageFolder]],
+    other: tuple[Folder, np.ndarray],
+) -> bool:
+    if 2 * sum(map(bool, partners)) <= len(partners):
+        is_named = not MASK_FOLDERS.isdisjoint(layout.words(" ".join(f.folder.parts[-2:])))
+        return is_named and _have_few_colours(f.folder, images) and not _have_few_colours(*other)
+    if 2 * sum(f in found for found in partners) > len(partners):
+        return True
+    parts = f.folder.parts
+    for partner in next(filter(None, partners)):
+        # As `cats/images` and `cats/masks`.
+        differing = set(partner.folder.parts) - set(parts)
+        if differing and all(map(layout.is_container, differing)):
+            return True
+    return _have_few_colours(f.folder, images)
+
+
+def _have_few_colours(folder: Folder, images: np.ndarray) -> bool:
+    votes = []
+    for index in images[:: max(len(images) // FILES_SAMPLED, 1)].tolist():
+        with contextlib.suppress(decode.Unreadable):
+            image = decode.upright(decode.opened(folder.read(index)))
+            greys = np.array(image.convert("L").histogram())
+            # JPEG adds noise around black and white.
+            is_binary = greys[24:-24].sum() < 0.05 * greys.sum()
+            votes.append(is_binary or image.getcolors(MAX_MASK_COLOURS) is not None)
+    return 2 * sum(votes) > len(votes)
+
+
+def without_copied_trees(folders: Sequence[ImageFolder]) -> list[ImageFolder]:
+    """Leave out any folder that only repeats two or more others, with a note."""
+    originals: dict[tuple[object, ...], ImageFolder] = {}
+    copies: dict[tuple[str, ...], list[ImageFolder]] = collections.defaultdict(list)
+    sizes: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for f in sorted(folders, key=lambda f: len(f.below)):
+        sizes.update(f.below[: depth + 1] for depth in range(len(f.below)))
+        first_sizes = [f.folder.stamp(index)[0] for index in f.images[:3].tolist()]
+        key = f.split, text_id("/".join(f.names())), *first_sizes
+        original = originals.setdefault(key, f)
+        if original is not f and _is_copy(f, original):
+            for depth in range(1, len(f.below) + 1):
+                rest = f.below[depth:]
+                if original.below[len(original.below) - len(rest) :] == rest:
+                    copies[f.below[:depth]].append(f)
+    skipped: set[ImageFolder] = set()
+    for top, found in sorted(copies.items()):
+        if len(found) == sizes[top] > 1 and skipped.isdisjoint(found):
+            skipped.update(found)
+            notes.note(
+                f"Skipping {'/'.join(top)}, a second copy of {count_images(found):,} images."
+            )
+    return [f for f in folders if f not in skipped]
+
+
+def _is_copy(f: ImageFolder, original: ImageFolder) -> bool:
+    """Compares the sizes of all files, and the bytes of a few."""
+    pairs = list(zip(f.images.tolist(), original.images.tolist(), strict=True))
+    return all(f.folder.stamp(a)[0] == original.folder.stamp(b)[0] for a, b in pairs) and all(
+        same_content((f.folder, a), (original.folder, b))
+        for a, b in pairs[:: max(len(pairs) // FILES_SAMPLED, 1)]
+    )
+
+
+def skip_copied_files(labelling: Labelling) -> None:
+    """Leave out files with the name and bytes of another in their class and split, with a note."""
+    files, copies = labelling.files, []
+    seen: dict[tuple[int, int, str, int], int] = {}
+    for row in np.flatnonzero((labelling.splits != SKIPPED) & (files.labels >= 0)).tolist():
+        folder, index = files.locate(row)
+        label = text_id(labelling.classes[files.labels[row]].id)
+        key = int(labelling.splits[row]), label, folder.name(index), folder.stamp(index)[0]
+        first = seen.setdefault(key, row)
+        if first != row and same_content(files.locate(first), (folder, index)):
+            copies.append(row)
+    if copies:
+        labelling.splits[copies] = SKIPPED
+        notes.note(f"Skipping {len(copies):,} second copies, such as {files.path(copies[0])}.")

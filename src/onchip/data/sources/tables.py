@@ -1,0 +1,426 @@
+"""Finds the tables and lists among image files, and matches their rows to the images."""
+
+import collections
+import dataclasses
+import os
+import re
+import unicodedata
+import urllib.parse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from onchip.core.errors import InputError
+from onchip.core.text import first_few
+from onchip.data.dataset import Problem
+from onchip.data.folder import Entry, Folder, Tree
+from onchip.data.sources import layout, tree
+from onchip.data.sources.columns import (
+    FILE_HEADINGS,
+    LABEL_HEADINGS,
+    Cells,
+    Columns,
+    heading_key,
+    interpret_columns,
+    named_columns,
+)
+from onchip.data.sources.folders import ImageFolder, files_of, same_content
+from onchip.data.sources.options import ReadOptions
+from onchip.data.sources.table_files import RawTable, read_tables
+from onchip.data.sources.text import Row
+
+DOCUMENTATION = re.compile(r"readme|licen[cs]e|copying|citation|changelog|requirements", re.I)
+NAMED_FOR_LABELS = re.compile(r"label|annot|truth|solution", re.IGNORECASE)
+NAMED_FOR_OUTPUT = re.compile(r"submission|predict|fixes", re.IGNORECASE)
+# Columns of the files that `onchip predict` and `onchip review` write.
+OUTPUT_HEADINGS = {"confidence", "confidences", "suggested", "action"}
+# Label Studio puts this before the name of an uploaded file.
+UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+# More files of one type in a folder each describe one image, unless they are named after splits.
+MAX_TABLES, MAX_SPLIT_LISTS = 12, 64
+ROWS_SAMPLED = 200
+NOT_FOUND = -1
+
+
+class NamesNoImages(InputError):
+    """The table is about something else, or its images are elsewhere."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Table:
+    """A table whose rows have been matched to images."""
+
+    path: str
+    name: str
+    images: Sequence[int]
+    """For each row, the image's position in `ImageIndex.files`, or `NOT_FOUND`."""
+    columns: Columns
+    where: Callable[[int], str]
+    """Names the place of a row in messages."""
+    splits: frozenset[str] = frozenset()
+    """The splits that the table's name or folder mentions."""
+    problems: Sequence[Problem] = ()
+    """Of the rows that match no image, or several."""
+    joined: tuple[str, ...] = ()
+    """The paths of other tables whose columns were added to it."""
+
+    def split(self, position: int) -> str | None:
+        own = min(self.splits) if len(self.splits) == 1 else None
+        return (self.columns.splits[position] if self.columns.splits else None) or own
+
+
+class ImageIndex:
+    """Finds the image that a cell means: a path, an address, a name, or an id without extension."""
+
+    def __init__(self, folders: Sequence[ImageFolder]) -> None:
+        self.files = files_of(folders)
+        self.copies: set[int] = set()
+        """Rows that `find_one` found to be byte-identical to the image it chose."""
+        self._folder_of: list[int] = self.files.places[:, 0].tolist()
+        self._parents = [_parents(f.folder) for f in folders]
+        self._splits = [f.split for f in folders]
+        self._all_splits = set(self._splits)
+        self._folder_names = {_folded(part) for f in folders for part in f.folder.parts}
+        self._rows: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
+        for row, (folder, index) in enumerate(self.files.places.tolist()):
+            name = _folded(folders[folder].folder.name(index))
+            for key in {name, _without_zeros(layout.stem(name))}:
+                self._rows["", key].append(row)
+                self._rows[self._parents[folder][0] + "/", key].append(row)
+
+    def find(self, cell: str, split: str | None = None) -> list[int]:
+        """The rows of `files` that fit best: none, one, or several that cannot be told apart."""
+        if found := self._find(cell, split):
+            return found
+        path = urllib.parse.unquote(cell.partition("?d=")[2] or cell.partition("?")[0])
+        if path != cell and (found := self._find(path, split)):
+            return found
+        name = path.rpartition("/")[2]
+        if UPLOAD_PREFIX.match(name):
+            return self._find(name, split) or self._find(UPLOAD_PREFIX.sub("", name), split)
+        return self._find(cell[:-2], split) if re.fullmatch(r"\d+\.0", cell) else []
+
+    def find_one(self, cell: str, split: str | None) -> list[int]:
+        """Like `find`, but byte-identical files count as one."""
+        rows = self.find(cell, split)
+        if all(same_content(*map(self.files.locate, (rows[0], row))) for row in rows[1:]):
+            self.copies.update(rows[1:])
+            return rows[:1]
+        return rows
+
+    def has_stem(self, name: str) -> bool:
+        """Whether `name` is that of an image, with another extension or an added one."""
+        return ("", _without_zeros(_folded(layout.stem(name)))) in self._rows
+
+    def _split(self, row: int) -> str | None:
+        return self._splits[self._folder_of[row]]
+
+    def _find(self, cell: str, split: str | None) -> list[int]:
+        *above, given = cell.replace("\\", "/").split("/")
+        parents = [_folded(part) for part in reversed(above) if part not in ("", ".", "..")]
+        key = _without_zeros(_folded(given))
+        rows = self._rows.get((parents[0] + "/", key)) if parents else None
+        rows = rows or self._rows.get(("", key), [])
+        if not parents and split and split in self._all_splits:
+            rows = [row for row in rows if self._split(row) in (split, None)]
+        agreeing = {row: n for row in rows if (n := self._agreement(parents, row)) is not None}
+        if len(agreeing) < 2:
+            return list(agreeing)
+        ranks = {
+            row: (count, self._split(row) == (split or "train"), self._has_name(row, given))
+            for row, count in agreeing.items()
+        }
+        best = max(ranks.values())
+        return [row for row, rank in ranks.items() if rank == best]
+
+    def _agreement(self, parents: list[str], row: int) -> int | None:
+        """How many of a cell's folders are the image's. None if it names another that is here.
+
+        Folders that are not here are where the images lay when the table was made.
+        """
+        ours = self._parents[self._folder_of[row]]
+        for count, part in enumerate(parents):
+            if count >= len(ours) or part != ours[count]:
+                return None if part in self._folder_names and part not in ours else count
+        return len(parents)
+
+    def _has_name(self, row: int, given: str) -> bool:
+        folder, index = self.files.locate(row)
+        return given in (folder.name(index), layout.stem(folder.name(index)))
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def _without_zeros(stem: str) -> str:
+    """Spreadsheets drop the zeros before a number."""
+    return stem.lstrip("0") or "0" if stem.isdigit() else stem
+
+
+def _parents(folder: Folder) -> list[str]:
+    """The folders above an image, nearest first."""
+    top = Path(folder.shown).absolute().parts[: -len(folder.parts) or None]
+    return [_folded(part) for part in reversed((*top, *folder.parts))]
+
+
+@dataclasses.dataclass
+class FoundTables:
+    tables: list[Table] = dataclasses.field(default_factory=list)
+    paths: list[str] = dataclasses.field(default_factory=list)
+    """Every file that could have been a table or a list, for the report of unused ones."""
+    errors: list[InputError] = dataclasses.field(default_factory=list)
+    """Of files that are meant to hold labels or splits, but cannot be read."""
+    minor_errors: list[InputError] = dataclasses.field(default_factory=list)
+    """Of tables that may be about something else."""
+    copies: set[int] = dataclasses.field(default_factory=set)
+
+
+def find_tables(files: Tree, folders: Sequence[ImageFolder], options: ReadOptions) -> FoundTables:
+    """Read every table in `files` that names some of the images in `folders`."""
+    found = FoundTables()
+    entries = _table_files(files, found.paths)
+    if not entries:
+        return found
+    index = ImageIndex(folders)
+    raws: list[tuple[RawTable, frozenset[str]]] = []
+    for folder, position in entries:
+        name, path = folder.name(position), folder.path(position)
+        if layout.suffix(name) in ("txt", "json", "xml") and index.has_stem(name):
+            continue
+        is_meant = bool(NAMED_FOR_LABELS.search(name) or layout.splits_mentioned(name))
+        try:
+            inside = [] if NAMED_FOR_OUTPUT.search(name) else read_tables(folder, position)
+        except InputError as error:
+            (found.errors if is_meant else found.minor_errors).append(error)
+            inside = []
+        found.paths += [raw.path for raw in inside] or [path]
+        own = layout.split_named(folder.parts[-1]) if folder.parts else None
+        for raw in inside:
+            splits = layout.splits_mentioned(raw.name) or ({own} if own else set())
+            raws.append((raw, frozenset(splits)))
+    columns = {raw.path: _file_column(raw.rows, index) for raw, _ in raws}
+    unmatched = [raw for raw, _ in raws if columns[raw.path] is None]
+    for raw, split_names in raws:
+        if (column := columns[raw.path]) is None:
+            if NAMED_FOR_LABELS.search(raw.name) and raw.rows:
+                found.minor_errors.append(_names_no_images(raw))
+            continue
+        try:
+            if table := _matched(raw, column, index, options, split_names, unmatched):
+                found.tables.append(table)
+        except InputError as error:
+            headings = {heading_key(cell) for cell in raw.header or raw.rows[0][1]}
+            is_meant = bool(NAMED_FOR_LABELS.search(raw.name) or split_names)
+            is_meant |= not headings.isdisjoint((*LABEL_HEADINGS, "split"))
+            (found.errors if is_meant else found.minor_errors).append(error)
+    found.copies = index.copies
+    return found
+
+
+def _table_files(files: Tree, other_paths: list[str]) -> list[Entry]:
+    pattern = re.compile(rf"\.({'|'.join(layout.TABLE_SUFFIXES | {'mat'})})$", re.IGNORECASE)
+    entries: list[Entry] = []
+    for folder in files:
+        by_kind: dict[tuple[str, bool], list[int]] = collections.defaultdict(list)
+        for index in folder.matching(pattern):
+            if not DOCUMENTATION.match(name := folder.name(index)):
+                is_named = NAMED_FOR_LABELS.search(name) or layout.splits_mentioned(name)
+                by_kind[layout.suffix(name), bool(is_named)].append(index)
+        for (ending, named), found in by_kind.items():
+            if len(found) > (MAX_SPLIT_LISTS if named else MAX_TABLES):
+                other_paths.append(os.path.join(folder.shown, f"*.{ending}"))  # noqa: PTH118
+            elif ending == "mat":
+                other_paths += map(folder.path, found)
+            else:
+                entries += [(folder, index) for index in found]
+    order = {folder: number for number, folder in enumerate(files)}
+    return sorted(entries, key=lambda entry: (order[entry[0]], entry[1]))
+
+
+def match_given(raws: Sequence[RawTable], index: ImageIndex, options: ReadOptions) -> list[Table]:
+    """Match the tables of a file that was given as DATA. Its name does not give a split."""
+    tables = []
+    for raw in raws:
+        if (column := _file_column(raw.rows, index)) is not None:
+            title = raw.path.rpartition(" (")[2] if raw.path.endswith(")") else ""
+            splits = frozenset(layout.splits_mentioned(title))
+            tables.append(_matched(raw, column, index, options, splits, None))
+    if not tables:
+        raise _names_no_images(raws[0])
+    return list(filter(None, tables))
+
+
+def folders_named(raws: Sequence[RawTable], home: Path) -> list[Folder]:
+    """The folders that the cells spell out, which spares a search of all that lies below."""
+    cells = (cell.replace("\\", "/") for raw in raws for _, cells in raw.rows for cell in cells)
+    named = {c.rpartition("/")[0] for c in cells if layout.suffix(c) in layout.IMAGE_SUFFIXES}
+    for start in (home, home / os.pardir):
+        # os.path, unlike pathlib, raises nothing on a name that is too long.
+        places = {os.path.normpath(start / name) for name in named if os.path.isdir(start / name)}  # noqa: PTH112
+        if places and "" not in named:
+            return [tree.shallow(Path(place), home) for place in sorted(places)]
+    return []
+
+
+def _names_no_images(raw: RawTable) -> NamesNoImages:
+    example = f" Its last row is: {first_few(raw.rows[-1][1])[:100]}" if raw.rows else ""
+    return NamesNoImages(
+        f"No column of {raw.path} names an image that could be found.{example}",
+        "Keep the table beside or above its images, with a column of their names or paths.",
+    )
+
+
+def _cell(cells: Sequence[str], column: int) -> str:
+    return cells[column] if column < len(cells) else ""
+
+
+def _file_column(rows: list[Row], index: ImageIndex) -> int | None:
+    """The column that names the most images. Row numbers may do so too, by chance."""
+    sample = [cells for _, cells in rows[:: max(len(rows) // ROWS_SAMPLED, 1)]]
+    ranks = []
+    for column in range(min(max(map(len, sample), default=0), 100)):
+        found = {_cell(cells, column) for cells in sample}
+        found = {cell for cell in found if cell and index.find(cell)}
+        headings = {heading_key(_cell(cells, column)) for _, cells in rows[:10]}
+        is_headed = not headings.isdisjoint(FILE_HEADINGS)
+        is_text = not all(cell.removesuffix(".0").isdigit() for cell in found)
+        ranks.append((bool(found), is_text, is_headed, len(found), -column))
+    return -max(ranks)[-1] if ranks and max(ranks)[0] else None
+
+
+def _matched(
+    raw: RawTable,
+    file_column: int,
+    index: ImageIndex,
+    options: ReadOptions,
+    splits: frozenset[str],
+    others: Sequence[RawTable] | None,
+) -> Table | None:
+    """Interpret a table. `others` may be joined to it; if they are None, it was given as DATA."""
+    header, rows = raw.header, raw.rows
+    if header is None:
+        header, rows = _header_and_body(rows, file_column, index)
+    keys = set(map(heading_key, header))
+    if others is not None and (keys & OUTPUT_HEADINGS or {"path", "value", "truth"} <= keys):
+        return None
+    width = max(len(header) or _usual_width(rows), file_column + 1)
+    numbers, file_name = [number for number, _ in rows], Path(raw.path).name
+
+    def where(position: int) -> str:
+        return f"{raw.unit} {numbers[position]} of {file_name}"
+
+    for number, cells in rows:
+        if len(cells) > width:
+            raise InputError(
+                f"{raw.unit.title()} {number} of {raw.path} has more than {width} cells.",
+                "Put a pair of quotation marks around any cell that holds the separator.",
+            )
+    if not header and width == 2 and {"split", "partition"} & set(layout.words(raw.name)):
+        header = [raw.name if len(splits) != 1 and n != file_column else "" for n in range(2)]
+    columns = named_columns(header, [[_cell(cells, n) for _, cells in rows] for n in range(width)])
+    file_heading = list(columns)[file_column]
+    names = columns.pop(file_heading)
+    joined = tuple(other.path for other in others or () if _join(other, columns))
+    meaning = interpret_columns(columns, options, where)
+    is_meant = raw.holds_labels or NAMED_FOR_LABELS.search(raw.name) or (splits and not header)
+    meaning = dataclasses.replace(meaning, is_guess=meaning.is_guess and not is_meant)
+    images: list[int] = []
+    problems: list[Problem] = []
+    table = Table(
+        path=raw.path,
+        name=raw.name,
+        images=images,
+        columns=meaning,
+        where=where,
+        splits=splits,
+        problems=problems,
+        joined=joined,
+    )
+    for position, name in enumerate(names):
+        found = index.find_one(name, table.split(position))
+        images.append(found[0] if len(found) == 1 else NOT_FOUND)
+        if len(found) != 1:
+            problems.append(_not_found(name, where(position), list(map(index.files.path, found))))
+    if others is not None and _matches_by_chance(table, names, file_heading, len(index.files)):
+        return None
+    return table
+
+
+def _matches_by_chance(table: Table, names: Cells, heading: str, images: int) -> bool:
+    """Whether it is a numbered list, such as of classes or epochs, beside numbered images."""
+    if not all(name.isdigit() for name in names if name):
+        return False
+    labels = table.columns.labels
+    if labels is not None and len(set(labels)) == len(labels) and not table.splits:
+        is_list_of_classes = not any(re.match(r"[+-]?[\d.]", str(label)) for label in labels)
+        if is_list_of_classes and len(labels) < images:
+            return True
+    is_meant = table.splits or NAMED_FOR_LABELS.search(table.name)
+    if is_meant or heading_key(heading) in FILE_HEADINGS:
+        return False
+    return 2 * len(set(table.images) - {NOT_FOUND}) <= images or "epoch" in heading.lower()
+
+
+def _join(other: RawTable, columns: dict[str, Cells]) -> bool:
+    """Add the columns of a table whose first column has the same ids as one of `columns`."""
+    by_id = {cells[0]: cells for _, cells in other.rows if cells}
+    for name, ids in list(columns.items()):
+        distinct = set(ids)
+        shared = len(distinct & by_id.keys())
+        if len(distinct) < len(ids) or shared < max(0.9 * len(ids), 0.9 * (len(by_id) - 1), 2):
+            continue
+        first = other.rows[0][1]
+        header = other.header or (first if first[0] not in distinct else [name, other.name])
+        if _usual_width(other.rows) > len(header):
+            return False
+        for number, heading in enumerate(header[1:], 1):
+            columns.setdefault(heading, [_cell(by_id.get(id, ()), number) for id in ids])
+        return True
+    return False
+
+
+def _header_and_body(rows: list[Row], file: int, index: ImageIndex) -> tuple[list[str], list[Row]]:
+    """Titles lie above the header. Rows below it count, even if their file is missing."""
+    start = next(n for n, (_, cells) in enumerate(rows) if index.find(_cell(cells, file)))
+    if re.fullmatch(r"[^\W\d]+", name := _cell(rows[start][1], file)) and start + 1 < len(rows):
+        start += heading_key(name) in FILE_HEADINGS  # The heading `image` beside image.jpg.
+    values = {cell for _, cells in rows[start:] for cell in cells if cell} if start else set()
+    sample = (_cell(cells, file) for _, cells in rows[start : start + ROWS_SAMPLED])
+    patterns = {layout.without_numbers(name) for name in sample if re.search(r"\d", name)}
+
+    def is_data(cells: list[str]) -> bool:
+        name = _cell(cells, file)
+        is_image = layout.suffix(name) in layout.IMAGE_SUFFIXES
+        return is_image or layout.without_numbers(name) in patterns
+
+    known = {*FILE_HEADINGS, *LABEL_HEADINGS}
+    above = [n for n in range(start) if len(rows[n][1]) > 1 and not is_data(rows[n][1])]
+    # pandas leaves the heading of its index empty.
+    above = [n for n in above if _cell(rows[n][1], file) or file == 0]
+    candidates = [n for n in above if not known.isdisjoint(map(heading_key, rows[n][1]))]
+    candidates = candidates or [n for n in above if values.isdisjoint(rows[n][1])]
+    candidates = candidates or [n for n in above if n == start - 1 and not rows[n][1][0]]
+    header = rows[candidates[-1]][1] if candidates else []
+    # A lone cell that names no image is a title or a remark.
+    body = [
+        (line, cells)
+        for line, cells in (rows[candidates[-1] + 1 :] if candidates else rows)
+        if cells != header and (len(cells) > 1 or is_data(cells) or index.find(cells[0]))
+    ]
+    lacks_first = file == 0 and header and heading_key(header[0]) not in known
+    if lacks_first and all(len(cells) == len(header) + 1 for _, cells in body):
+        header = ["", *header]  # R writes no heading for the names of the rows.
+    return header, body
+
+
+def _usual_width(rows: list[Row]) -> int:
+    widths = collections.Counter(len(cells) for _, cells in rows)
+    return max((width for width in widths if width > 1), key=widths.__getitem__, default=1)
+
+
+def _not_found(name: str, where: str, paths: list[str]) -> Problem:
+    if paths:
+        return Problem(name, "ambiguous", f"{where} could mean {first_few(paths, 3)}")
+    if not name:
+        return Problem(where, "missing", "it names no file")
+    return Problem(name, "missing", f"{where} names it, but there is no such image")
