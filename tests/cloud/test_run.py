@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -20,6 +21,7 @@ from onchip.runs.folder import RunFolder
 
 WAIT = {"save": 10, "then": "wait"}
 FINISH = {"save": 50, "then": "finish"}
+UNFINISHED = Path(__file__).parents[1] / "stored/2c4da03/adam-interrupted"
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +114,36 @@ def test_awkward_names_arrive_as_they_are_and_never_meet_a_shell(cloud, tmp_path
     assert sent == {p: p.read_bytes() for p in Path(name).rglob("*.png")} and len(sent) == 7
     assert not any("touch" in words for _, words in cloud["calls"])
     assert not list(tmp_path.rglob("hit"))
+
+
+def test_the_files_of_a_distillation_and_its_fixes_are_uploaded(cloud, template, tmp_path):
+    for folder in ("set", "more"):
+        Path(folder).mkdir()
+        for number, image in enumerate(stripes(4)[0]):
+            Image.fromarray(image).save(f"{folder}/{number}.png")
+    rows = [f"{number}.png,{'ab'[number % 2]},{'xy'[number // 2]}" for number in range(4)]
+    written(Path("set/table.csv"), "\n".join(["file,kind,place", *rows]))
+    shutil.copytree(template, tmp_path / "teacher")
+    words = ["tpu", "run", "set/table.csv", "--type", "v5e-1", "--task", "single", "--label", "place", "--fixes", "fixes.csv", "--unlabelled", "more", "--minutes", "90", "--max-hours", "1", "--detach", "--teacher"]
+
+    written(Path("fixes.csv"), "path,action,label\n0.png,relabel,b")
+    refused = CliRunner().invoke(app, [*words, str(tmp_path / "teacher")])
+    assert refused.exit_code == 2 and "not a class" in refused.stderr and not cloud.changes()
+
+    written(Path("fixes.csv"), "path,action,label\n0.png,relabel,y")
+    cloud.set(plans=[WAIT])
+    done = CliRunner().invoke(app, [*words, str(tmp_path / "teacher")])
+    assert done.exit_code == 0 and "before --minutes 90 have passed" in done.stderr, done.output
+    cloud.wait_until(cloud.trainings)
+    (training,) = cloud.trainings()
+    assert training["words"][5:] == [
+        *("--fixes=fixes.csv", "--label=place", "--minutes=90.0", "--task=single"),
+        *("--teacher=../teacher", "--unlabelled=more", "--", "set/table.csv"),
+    ]
+    needed = ["fixes.csv", "more/3.png", "set/3.png", "set/table.csv"]
+    needed += [f"../teacher/{name}" for name in ("model.safetensors", "splits.safetensors")]
+    assert all(Path(training["folder"], n).read_bytes() == Path(n).read_bytes() for n in needed)
+    assert not Path(training["folder"], "../teacher/checkpoints").exists()
 
 
 def test_repeating_the_command_re_attaches(cloud, capsys):
@@ -451,6 +483,13 @@ def test_on_windows_each_workers_host_key_is_learnt_once_and_then_required(cloud
         ({"recipe": "mnist-mpl"}, "mnist-mlp"),
         ({"model": "resnet5"}, "resnet50"),
         ({"classes": "missing.txt"}, "does not exist"),
+        ({"teacher": "resnet50"}, "teacher resnet50 does not exist"),
+        ({"teacher": UNFINISHED}, "has no model"),
+        ({"unlabelled": "."}, "--teacher"),
+        ({"fixes": "missing.csv"}, "does not exist"),
+        ({"fixes": "."}, "is a folder"),
+        ({"task": "many"}, "multi"),
+        ({"minutes": 0}, "--minutes"),
         ({"epoch": 3}, "epochs"),
         ({"type": "v5e-3"}, "not a TPU type"),
         ({"type": None}, "add --type"),

@@ -16,6 +16,7 @@ from onchip.core.errors import InputError
 from onchip.core.notes import warn
 from onchip.data.dataset import Dataset
 from onchip.data.examples import Files
+from onchip.data.fixes import apply_fixes
 from onchip.data.sources import builtin, open_data, open_unlabelled, tree
 from onchip.recipes import load
 from onchip.runs.folder import RunFolder
@@ -115,6 +116,8 @@ class RemoteJob:
 
     def _data_files(self, option: str, top: Path) -> Iterator[Path]:
         dataset = open_unlabelled(top) if option == "unlabelled" else self._open(top)
+        if option == "data" and "fixes" in self.paths:
+            apply_fixes(dataset, self.paths["fixes"])
         if top.is_dir():
             for folder, _, name in tree.entries(tree.walk(top)):
                 yield top.joinpath(*folder.parts, name)
