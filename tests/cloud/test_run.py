@@ -124,15 +124,18 @@ def test_the_files_of_a_distillation_and_its_fixes_are_uploaded(cloud, template,
     rows = [f"{number}.png,{'ab'[number % 2]},{'xy'[number // 2]}" for number in range(4)]
     written(Path("set/table.csv"), "\n".join(["file,kind,place", *rows]))
     shutil.copytree(template, tmp_path / "teacher")
-    words = ["tpu", "run", "set/table.csv", "--type", "v5e-1", "--task", "single", "--label", "place", "--fixes", "fixes.csv", "--unlabelled", "more", "--minutes", "90", "--max-hours", "1", "--detach", "--teacher"]
+    command = (
+        "tpu run set/table.csv --type v5e-1 --task single --label place --fixes fixes.csv "
+        f"--unlabelled more --minutes 90 --max-hours 1 --detach --teacher '{tmp_path}/teacher'"
+    )
 
     written(Path("fixes.csv"), "path,action,label\n0.png,relabel,b")
-    refused = CliRunner().invoke(app, [*words, str(tmp_path / "teacher")])
+    refused = CliRunner().invoke(app, command)
     assert refused.exit_code == 2 and "not a class" in refused.stderr and not cloud.changes()
 
     written(Path("fixes.csv"), "path,action,label\n0.png,relabel,y")
     cloud.set(plans=[WAIT])
-    done = CliRunner().invoke(app, [*words, str(tmp_path / "teacher")])
+    done = CliRunner().invoke(app, command)
     assert done.exit_code == 0 and "before --minutes 90 have passed" in done.stderr, done.output
     cloud.wait_until(cloud.trainings)
     (training,) = cloud.trainings()

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from onchip.core import notes
 from onchip.core.errors import InputError, suggest
+from onchip.core.text import decode_text
 from onchip.core.validation import from_dict, require
 from onchip.hardware import host
 from onchip.hardware.facts import Facts
@@ -197,12 +198,10 @@ def _toml(path: Path) -> dict[str, Any]:
         ) from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a price table.", "Give a TOML file.")
+    if (text := decode_text(raw)) is None:
+        raise InputError(f"{path} is not a text file.", "Save it as UTF-8.")
     try:
-        # PowerShell's `>` writes UTF-16, and Notepad may add a byte order mark.
-        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads(io.TextIOWrapper(io.BytesIO(raw), encoding).read())
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+        return tomllib.loads(io.StringIO(text, newline=None).read())  # TOML forbids a lone CR.
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.", "Correct that line.") from None
 
