@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 import onchip
 from onchip.cli import app
 
+pytestmark = pytest.mark.slow
+
 NEED_ARGUMENTS = [
     "train",
     "eval",

@@ -29,6 +29,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
 def test_an_example_runs_in_an_empty_folder(language, code, tmp_path):
     for extra in ("keras", "onnx"):

@@ -44,7 +44,9 @@ def test_the_classic_recipes_have_their_tutorials_weights(name, classes, count):
     assert sum(shape.size for shape in network(name, classes=classes).shapes[0].values()) == count
 
 
-@pytest.mark.parametrize("name", [n for n in load.names() if n not in ("finetune", "keras")])
+@pytest.mark.parametrize(
+    "name", [n for n in load.names() if n != "keras" and load.load(n).model.architecture]
+)
 def test_every_pattern_in_a_recipe_names_a_weight(name):
     names = network(name, COLOUR).shapes[0]
     for phase in load.load(name).phase:

@@ -13,8 +13,9 @@ from onchip.reporting import charts, pictures
 from onchip.reporting.confusion import Confusion
 from onchip.reporting.visualizer import Visualizer
 from onchip.runs.model import ModelCard
-from onchip.tasks.single_label import per_class
+from onchip.tasks.base import class_scores
 
+TOWARDS_B_AND_A = np.array([[-0.5, 0.5], [0.5, -0.5]])
 FIGURES = st.floats(0, 2.0**100, width=32)
 
 
@@ -41,7 +42,7 @@ def test_class_figures_agree_with_eval(pairs):
     np.add.at(dense, tuple(np.transpose(pairs)), 1)
     sparse = Confusion([(*cell, dense[tuple(cell)]) for cell in np.argwhere(dense)], "abcde")
     assert [[cell["count"] for cell in row["cells"]] for row in sparse.table()] == dense.tolist()
-    expected = per_class(dense, [ImageClass.of(name) for name in "abcde"])
+    expected = map(class_scores, np.diag(dense), dense.sum(1), dense.sum(0))
     for ours, theirs in zip(sparse.per_class([0] * 5), expected, strict=True):
         assert all(ours[key] == theirs[key] for key in ("count", "precision", "recall", "f1"))
 
@@ -73,16 +74,17 @@ def visualizer_and_weights(architecture, options, side, head, flops=2e9):
 def test_gradient_heat_lies_on_what_decided(head):
     visualizer, (params, state) = visualizer_and_weights("stack", {"layers": []}, 8, head)
     params["classifier.kernel"][:] = 0
-    params["classifier.kernel"][8 * 1 + 6, -1] = 5  # Row 1, column 6 speaks for class b.
+    params["classifier.kernel"][8 * 1 + 6, -1] = 5  # Row 1, column 6 raises class b's logit.
     pixels = np.zeros((2, 8, 8, 1), np.uint8)
     pixels[:, [1, 6], [6, 1]] = 255
-    heat = visualizer.look((params, state), pixels, np.array([1, 0])).heat
+    heat = visualizer.run((params, state), pixels, TOWARDS_B_AND_A).heat
     assert np.argwhere(heat > 0).tolist() == [[0, 1, 6]]
     drawn = np.asarray(pictures.with_heat(pixels[0], heat[0]), int)
     row, column = np.unravel_index((drawn[..., 0] - drawn[..., 2]).argmax(), drawn.shape[:2])
     assert (row * 8 // pictures.SIDE, column * 8 // pictures.SIDE) == (1, 6)
 
 
+@pytest.mark.slow
 def test_gradient_heat_is_the_same_from_plain_and_tuned_convolutions():
     conv = {"type": "conv", "filters": 16, "size": 3, "activation": "elu", "pool": 2}
     pixels = np.random.default_rng(0).integers(0, 255, (2, 20, 20, 1), np.uint8)
@@ -91,18 +93,19 @@ def test_gradient_heat_is_the_same_from_plain_and_tuned_convolutions():
         visualizer, weights = visualizer_and_weights(
             "stack", {"layers": [conv, conv]}, 20, "logits", flops
         )
-        heats.append(visualizer.look(weights, pixels, np.array([1, 0])).heat)
+        heats.append(visualizer.run(weights, pixels, TOWARDS_B_AND_A).heat)
     assert np.abs(heats[0] - heats[1]).max() < 1e-4 * np.abs(heats[0]).max()
 
 
+@pytest.mark.slow
 def test_an_activation_map_averages_to_its_class_margin():
     visualizer, weights = visualizer_and_weights("resnet18", {}, 64, "logits")
     pixels = np.random.default_rng(0).integers(0, 255, (1, 64, 64, 1), np.uint8)
     with jax.default_matmul_precision("highest"):
-        sight = visualizer.look(weights, pixels, np.array([1]))
-    logits = sight.activations["logits"][0]
-    assert sight.heat.shape == (1, 2, 2)
-    assert sight.heat.mean() == pytest.approx(logits[1] - logits.mean(), rel=1e-3)
+        found = visualizer.run(weights, pixels, TOWARDS_B_AND_A[:1])
+    logits = found.activations["logits"][0]
+    assert found.heat.shape == (1, 2, 2)
+    assert found.heat.mean() == pytest.approx(logits[1] - logits.mean(), rel=1e-3)
 
 
 @pytest.mark.parametrize("value", [0, -1, np.nan, np.inf])

@@ -12,6 +12,8 @@ import onchip
 from onchip.reporting import callback
 from onchip.reporting.tensorboard import TensorBoardLogger
 
+pytestmark = pytest.mark.slow
+
 SECTIONS = "result curves time confusion classes predictions mistakes problems settings".split()  # noqa: SIM905
 
 
@@ -27,7 +29,7 @@ def test_the_page_shows_the_run_and_asks_for_nothing(odd_run, visit):
     a, b, c = odd_run["classes"]
     with visit(page_of(odd_run).as_uri()) as (page, refused):
         assert page.eval_on_selector_all("section", "all => all.map(s => s.id)") == SECTIONS
-        assert "93.33% accuracy on 30 test images" in page.inner_text("#result")
+        assert "93% accuracy (95% interval 79% to 98%) on 30 test" in page.inner_text("#result")
         assert odd_run["receipt"]["verdict"] in page.inner_text("#result")
         assert page.locator("#curves polyline").count() == 6
         assert cells(page, ".matrix tbody tr") == [
@@ -93,7 +95,7 @@ def test_a_moved_run_is_reported_without_its_data_or_jax(run_copy):
 def test_damaged_pictures_cost_only_the_pictures(run_copy, capsys):
     written(run_copy / "report.json", '{"format": 1, "conf')
     shown = onchip.report(run_copy, out=run_copy / "new" / "page.html")._repr_html_()
-    assert "93.33%" in shown
+    assert "93% accuracy" in shown
     assert "no readable report.json" in shown
     assert "report.json is damaged" in capsys.readouterr().err
 
@@ -101,7 +103,7 @@ def test_damaged_pictures_cost_only_the_pictures(run_copy, capsys):
 def test_refusals_name_the_cause(run_copy):
     with pytest.raises(onchip.InputError, match=r"(?s)holds no run.*Did you mean .*moved"):
         onchip.report(run_copy.parent)
-    with pytest.raises(onchip.InputError, match="no name for a page"):
+    with pytest.raises(onchip.InputError, match="not the name of an HTML file"):
         onchip.report(run_copy, out=run_copy / "run.json")
     for text, cause in (('{"format": 99}', "format 99"), ('{"format": 1}', "are damaged")):
         written(run_copy / "report.json", text)

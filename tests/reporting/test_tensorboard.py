@@ -24,6 +24,8 @@ from onchip.reporting import event_file
 from onchip.reporting.tensorboard import TensorBoardLogger
 from onchip.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 loading = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
 tensor_util = pytest.importorskip("tensorboard.util.tensor_util")
 

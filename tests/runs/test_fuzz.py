@@ -22,6 +22,8 @@ from onchip.training.context import Clock
 from onchip.training.receipt import DeviceUse
 from onchip.training.recorder import RunRecorder
 
+pytestmark = pytest.mark.slow
+
 GONE = object()
 ODD = [GONE, None, True, 0, -1, 0.5, 1e308, 10**400, float("nan"), "", "x", [], [0], {}, {"a": 1}]
 

@@ -17,6 +17,8 @@ from stored import surface
 
 import onchip
 
+pytestmark = pytest.mark.slow
+
 FLAGS = {"device": "cpu", "precision": "float32", "price": 0.5}
 FINISHED = ["adam-finished", "muon-finished", "rmsprop-finished"]
 INTERRUPTED = ["adam-interrupted", "adam-interrupted-2", "muon-interrupted", "rmsprop-interrupted"]
@@ -103,7 +105,7 @@ def test_a_recipe_trains_to_the_released_weights_and_stored_names(name):
 def test_a_report_is_drawn_from_what_was_stored(run):
     onchip.report(run)
     result = record(run)["result"]
-    expected = f"{result['accuracy']:.2%}" if result else "interrupted"
+    expected = f"{result['accuracy']:.0%} accuracy (95% interval" if result else "interrupted"
     assert expected in Path(run, "report.html").read_text("utf-8")
 
 

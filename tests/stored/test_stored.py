@@ -14,6 +14,8 @@ import onchip
 from onchip.runs import formats
 from onchip.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 

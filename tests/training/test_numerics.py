@@ -111,7 +111,7 @@ def test_lr_multipliers_scale_the_weights_that_they_name():
 def test_muon_evens_out_singular_values_and_keeps_their_directions(shape):
     left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=shape), False)
     matrix = left * np.geomspace(1, 0.05, 6) @ right
-    core = left.T @ np.asarray(optim.orthogonalised(jnp.float32(matrix))) @ right.T
+    core = left.T @ np.asarray(optim.orthogonalise(jnp.float32(matrix))) @ right.T
     assert np.diag(core).min() > 0.6 and np.diag(core).max() < 1.25
     assert core == pytest.approx(np.diag(np.diag(core)), abs=1e-4)
 
@@ -132,10 +132,16 @@ def test_muon_leaves_out_the_last_layer_whatever_the_layers_are_called(named):
 
 def test_whitening_leaves_patches_uncorrelated_with_unit_variance():
     images = np.random.default_rng(0).normal(size=(50, 9, 9, 2)).cumsum(1).cumsum(2)
-    kernel = layers.fit_whitening({layers.KERNEL: np.empty((2, 2, 2, 16))}, lambda: images)
+    kernel = layers.fit_whitening(
+        {layers.WHITENING_KERNEL: np.empty((2, 2, 2, 16))}, lambda: images
+    )
     numbers = ("NHWC", "HWIO", "NHWC")
     out = jax.lax.conv_general_dilated(
-        np.float32(images), kernel[layers.KERNEL], (1, 1), "VALID", dimension_numbers=numbers
+        np.float32(images),
+        kernel[layers.WHITENING_KERNEL],
+        (1, 1),
+        "VALID",
+        dimension_numbers=numbers,
     )
     rows = np.asarray(out).reshape(-1, 16)
     assert rows[:, :8].T @ rows[:, :8] / len(rows) == pytest.approx(np.eye(8), abs=0.01)

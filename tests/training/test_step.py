@@ -16,6 +16,8 @@ from onchip.training.context import TrainContext
 from onchip.training.prepare import build_setup
 from onchip.training.trainer import Trainer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def setup(tmp_path):

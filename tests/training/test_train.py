@@ -11,6 +11,8 @@ from helpers import TINY_CNN, command_json, stripes, stripes_file, written
 import onchip
 from onchip.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 DATA = stripes(96), stripes(30, seed=1)
 MLP = """
 [model]
@@ -66,6 +68,7 @@ def test_eight_simulated_devices_agree_with_one(train, tmp_path):
     flags = "--recipe", tmp_path / "recipe.toml", "--device", "cpu", "--devices", 8
     eight = command_json("train", data, *flags, "--out", tmp_path / "eight")
     assert eight["receipt"]["device_count"] == 8 and eight["result"]["count"] == 5
+    assert eight["result"].pop("interval") == one["result"].pop("interval")
     assert eight["result"] == pytest.approx(one["result"], abs=1e-4)
     for name, value in weights(one, tmp_path).items():
         np.testing.assert_allclose(weights(eight, tmp_path)[name], value, atol=1e-4)

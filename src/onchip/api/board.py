@@ -20,8 +20,13 @@ from onchip.runs.folder import RECORD, RunFolder, local_run
 def board(*runs: str | os.PathLike[str], port: int | None = None) -> Board:
     """Start TensorBoard on loopback, and return once its page and the runs' curves answer.
 
-    Each of `runs` is a run's folder, or a folder of them. The result has the `url`. The server
-    lasts until the result's `stop()`, the end of a `with` block on it, or the end of Python.
+    Args:
+        *runs: Each is a run's folder or bucket address, or a folder of runs.
+        port: Where to listen. By default 6006, or any free port if that is taken.
+
+    Returns:
+        A dict of `url`, `runs` and `pid`. The server runs until its `stop()`, the end of a `with`
+        block on it, or Python's exit.
     """
     require(port is None or 0 <= port < 2**16, "--port", port, "from 0 to 65535")
     if not runs:
@@ -37,7 +42,7 @@ def board(*runs: str | os.PathLike[str], port: int | None = None) -> Board:
             source = f"--logdir_spec={logdir_spec(dict(zip(names(paths), logs, strict=True)))}"
         server = until_ready.enter_context(Board([source], port))
         server.cleanup.push(links.pop_all())
-        server.await_data(sum(len({r["split"] for r in RunFolder(p).metrics()}) for p in paths))
+        server.wait_for_data(sum(len({r["split"] for r in RunFolder(p).metrics()}) for p in paths))
         until_ready.pop_all()
     return server
 
@@ -54,7 +59,7 @@ def names(paths: Sequence[PurePath]) -> list[str]:
 
 
 def logdir_spec(logs: Mapping[str, PurePath]) -> str:
-    """TensorBoard cuts each entry at its first colon, so a name shields a drive letter."""
+    """TensorBoard cuts each entry at its first colon, so a name must precede a drive letter."""
     return ",".join(f"{name}:{path}" for name, path in logs.items())
 
 

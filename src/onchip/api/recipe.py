@@ -6,7 +6,14 @@ from onchip.recipes import load
 
 
 def recipe(name: str | None = None) -> dict[str, Any]:
-    """The built-in recipes, or just `name`, each with its summary and its TOML text."""
+    """List the built-in recipes.
+
+    Args:
+        name: Only this one, which may also be a TOML file.
+
+    Returns:
+        `recipes`, a list of dicts with `name`, `summary` and the `toml` text.
+    """
     return {
         "recipes": [
             {"name": one, "summary": load.load(one).summary, "toml": load.read(one)}

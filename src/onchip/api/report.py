@@ -13,7 +13,7 @@ from onchip.reporting.page import report_page
 from onchip.runs.folder import RECORD, RunFolder, local_run
 from onchip.storage.bucket import is_address
 
-DAMAGE = (
+DAMAGED_FILE_ERRORS = (
     ArithmeticError,
     AttributeError,
     LookupError,
@@ -26,10 +26,15 @@ DAMAGE = (
 def report(
     run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None
 ) -> dict[str, Any]:
-    """Write a run's page to `out`, or to its `report.html`. A notebook shows the result inline.
+    """Write a run's report as one HTML file.
 
-    The run may be unfinished or still training, and its data may be gone. The page of a run in a
-    bucket goes to the working directory.
+    Args:
+        run: A run's folder or bucket address. It may be unfinished, and its data may be gone.
+        out: The file. By default the run's `report.html`, or for a run in a bucket,
+            `NAME-report.html` in the working directory.
+
+    Returns:
+        The path as `report`, and the run's `status`. A notebook shows it as the page.
     """
     if is_address(run) and out is None:
         out = f"{os.fspath(run).rstrip('/').rpartition('/')[2]}-{REPORT}"
@@ -39,12 +44,12 @@ def report(
     record = folder.record()
     path = folder.path / REPORT if out is None else Path(out).expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{path} is no name for a page.", "End --out in .html.")
+        raise InputError(f"{path} is not the name of an HTML file.", "End --out in .html.")
     try:
         page = report_page(folder, record)
     except InputError:
         raise
-    except DAMAGE as error:
+    except DAMAGED_FILE_ERRORS as error:
         raise InputError(
             f"The files in {folder.path} are damaged, or are not of one run ({error!r:.100}).",
             "Restore the folder from a copy.",

@@ -62,7 +62,11 @@ TaskOption = Annotated[
 ]
 LabelOption = Annotated[
     str | None,
-    typer.Option(metavar="COLUMN", help="The column that holds the labels.", show_default=False),
+    typer.Option(
+        metavar="COLUMN",
+        help="The labels' column, or folder[:N] or filename[:N].",
+        show_default=False,
+    ),
 ]
 CacheOption = Annotated[
     str | None,

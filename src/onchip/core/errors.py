@@ -1,4 +1,4 @@
-"""The errors a user can meet. Each names its cause and its fix, and carries an exit status."""
+"""The errors that reach users. Each names its cause and its fix, and carries an exit status."""
 
 import difflib
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ class OnchipError(Exception):
         self.cause = cause
         self.fix = fix
         self.result = result
-        """What the command has to show all the same, such as the record of a stopped run."""
+        """What the command returns despite the error, such as the record of a stopped run."""
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.fix}" if self.fix else self.cause

@@ -1,4 +1,4 @@
-"""Remarks to the user while a command works: printed at once, and kept for the run's record."""
+"""Messages to the user while a command runs: printed at once, and kept for the run's record."""
 
 import contextlib
 import sys
@@ -8,7 +8,7 @@ _collectors: list[list[str]] = []
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that a file name cannot drive the terminal."""
+    """`text` with control characters spelt out, so that a file name cannot control the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
@@ -18,12 +18,12 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    """Tell of something done on the user's behalf."""
+    """Report something done on the user's behalf."""
     _keep(f"Note: {text}")
 
 
 def warn(text: str) -> None:
-    """Tell of something that is probably wrong."""
+    """Report something that is probably wrong."""
     _keep(f"Warning: {text}")
 
 

@@ -81,7 +81,7 @@ def convert(hint: Any, value: Any, where: str) -> Any:
     if hint is Any:
         return value
     if origin in (types.UnionType, typing.Union):
-        return _either(arguments, value, where)
+        return _union(arguments, value, where)
     if origin is Literal:
         if not any(value == choice and type(value) is type(choice) for choice in arguments):
             fix = suggest(str(value), map(str, arguments))
@@ -92,7 +92,7 @@ def convert(hint: Any, value: Any, where: str) -> Any:
     if origin is list:
         return list(_sequence((arguments[0], ...), value, where))
     if typing.is_typeddict(hint):
-        return _open_table(hint, value, where)
+        return _typed_dict(hint, value, where)
     if origin is dict:
         if not isinstance(value, dict):
             raise InputError(f"{where} must be a table of keys and values, not {_shown(value)}.")
@@ -109,7 +109,7 @@ def convert(hint: Any, value: Any, where: str) -> Any:
     return value
 
 
-def _open_table(kind: Any, table: object, where: str) -> dict[str, Any]:
+def _typed_dict(kind: Any, table: object, where: str) -> dict[str, Any]:
     """A TypedDict names the keys that must be right. Others pass as they are."""
     if not isinstance(table, dict):
         raise InputError(f"{where} must be a table of keys and values, not {_shown(table)}.")
@@ -119,7 +119,7 @@ def _open_table(kind: Any, table: object, where: str) -> dict[str, Any]:
     return {k: convert(hints.get(k, Any), value, f"{where}: {k}") for k, value in table.items()}
 
 
-def _either(hints: tuple[Any, ...], value: Any, where: str) -> Any:
+def _union(hints: tuple[Any, ...], value: Any, where: str) -> Any:
     if value is None and type(None) in hints:
         return None
     *others, last = (hint for hint in hints if hint is not type(None))

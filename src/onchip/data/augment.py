@@ -38,39 +38,39 @@ def augmented(
     uniform = jax.random.uniform(key, (len(pixels), sum(counts.values())))
     edges = np.cumsum(list(counts.values()))[:-1]
     draws = dict(zip(counts, jnp.split(uniform, edges, axis=1), strict=True))
-    images = _reframed(jnp.asarray(pixels), aspects, draws, augmentation, preprocess)
-    images = _mirrored(images, draws["mirror"], augmentation)
-    inputs = to_input(_recoloured(images, 2 * draws["colour"] - 1, augmentation), preprocess)
-    return _erased(inputs, draws["erase"], augmentation.erase) if augmentation.erase else inputs
+    images = _resample(jnp.asarray(pixels), aspects, draws, augmentation, preprocess)
+    images = _flip_and_turn(images, draws["mirror"], augmentation)
+    inputs = to_input(_jitter_colours(images, 2 * draws["colour"] - 1, augmentation), preprocess)
+    return _erase(inputs, draws["erase"], augmentation.erase) if augmentation.erase else inputs
 
 
-def _reframed(
+def _resample(
     pixels: jax.Array,
     aspects: jax.Array,
     draws: dict[str, jax.Array],
-    how: Augmentation,
+    settings: Augmentation,
     preprocess: Preprocess,
 ) -> jax.Array:
     """Crop, zoom, shift, rotate and shear in one resampling. Pairs are (vertical, horizontal)."""
     stored, wanted = pixels.shape[1:3], preprocess.shape[:2]
-    scales = bool(how.crop_area or how.zoom) or stored != wanted
-    if not (scales or how.shift or how.rotate or how.shear):
+    scales = bool(settings.crop_area or settings.zoom) or stored != wanted
+    if not (scales or settings.shift or settings.rotate or settings.shear):
         return pixels
-    centre, extent = _crop(aspects * wanted[0] / wanted[1], draws["crop"], how)
-    step = extent * np.divide(stored, wanted) * (1 + how.zoom * (2 * draws["zoom"] - 1))
-    shift = jnp.floor(draws["shift"] * (2 * how.shift + 1)) - how.shift
+    centre, extent = _crop(aspects * wanted[0] / wanted[1], draws["crop"], settings)
+    step = extent * np.divide(stored, wanted) * (1 + settings.zoom * (2 * draws["zoom"] - 1))
+    shift = jnp.floor(draws["shift"] * (2 * settings.shift + 1)) - settings.shift
     centre = centre * np.array(stored) - 0.5 + shift * step
     y, x = (np.arange(side, dtype=np.float32) - (side - 1) / 2 for side in wanted)
 
     def source(axis: int, offsets: jax.Array | np.ndarray) -> jax.Array:
         position = centre[:, axis, None, None] + step[:, axis, None, None] * offsets
         last = stored[axis] - 1
-        if how.shift:
+        if settings.shift:
             position = last - jnp.abs(last - jnp.abs(position))
         return jnp.clip(position, 0, last)
 
-    if how.rotate or how.shear:
-        angles = (2 * draws["warp"] - 1) * np.radians([how.rotate, how.shear])
+    if settings.rotate or settings.shear:
+        angles = (2 * draws["warp"] - 1) * np.radians([settings.rotate, settings.shear])
         turn, lean = angles[:, 0, None, None], angles[:, 1, None, None]
         down, across = y[:, None] - jnp.sin(lean) * x, jnp.cos(lean) * x
         cos, sin = jnp.cos(turn), jnp.sin(turn)
@@ -82,11 +82,13 @@ def _reframed(
     return jnp.einsum("nxw,nywc->nyxc", columns, images)
 
 
-def _crop(aspects: jax.Array, draws: jax.Array, how: Augmentation) -> tuple[jax.Array, jax.Array]:
+def _crop(
+    aspects: jax.Array, draws: jax.Array, settings: Augmentation
+) -> tuple[jax.Array, jax.Array]:
     """Each crop's centre and extent, as shares of the picture: the first of some tries to fit."""
-    if how.crop_area is None:
+    if settings.crop_area is None:
         return jnp.full((len(draws), 2), 0.5), jnp.ones((len(draws), 2))
-    (least, most), (narrow, wide) = how.crop_area, how.crop_aspect
+    (least, most), (narrow, wide) = settings.crop_area, settings.crop_aspect
     area = least + (most - least) * draws[:, :CROP_TRIES]
     ratio = narrow * (wide / narrow) ** draws[:, CROP_TRIES:-2] / aspects[:, None]
     tries = jnp.sqrt(jnp.stack([area / ratio, area * ratio], axis=-1))
@@ -118,7 +120,7 @@ def _neighbours(
 ) -> tuple[list[jax.Array], jax.Array, jax.Array]:
     """The four pixels around each position, and how far down and across between them it lies."""
     height, width, channels = image.shape
-    # A gather costs by the element, so a pixel's channels travel together in one word.
+    # A gather's cost is per element, so a pixel's channels are packed into one word.
     words = sum(image[..., c].astype(jnp.int32) << 8 * c for c in range(channels)).ravel()  # type: ignore[union-attr]
     top, left = rows.astype(jnp.int32), columns.astype(jnp.int32)
 
@@ -133,28 +135,28 @@ def _blend(
     channels: int, words: list[jax.Array], down: jax.Array, across: jax.Array
 ) -> list[jax.Array]:
     def plane(channel: int) -> jax.Array:
-        shades = [(word >> 8 * channel & 255).astype(jnp.float32) for word in words]
-        upper, lower = (shades[i] * (1 - across) + shades[i + 1] * across for i in (0, 2))
+        values = [(word >> 8 * channel & 255).astype(jnp.float32) for word in words]
+        upper, lower = (values[i] * (1 - across) + values[i + 1] * across for i in (0, 2))
         return upper * (1 - down) + lower * down
 
     return [plane(channel) for channel in range(channels)]
 
 
-def _mirrored(images: jax.Array, draws: jax.Array, how: Augmentation) -> jax.Array:
+def _flip_and_turn(images: jax.Array, draws: jax.Array, settings: Augmentation) -> jax.Array:
     flip, vertical, turn = (draws[:, column, None, None, None] for column in range(3))
-    across, down = how.flip & (flip < 0.5), how.vertical_flip & (vertical < 0.5)
-    if how.quarter_turns:
+    across, down = settings.flip & (flip < 0.5), settings.vertical_flip & (vertical < 0.5)
+    if settings.quarter_turns:
         across, down = across ^ (turn < 0.5), down ^ (turn < 0.5)
         if images.shape[1] == images.shape[2]:
             images = jnp.where(turn % 0.5 < 0.25, jnp.rot90(images, axes=(1, 2)), images)
-    if how.flip or how.quarter_turns:
+    if settings.flip or settings.quarter_turns:
         images = jnp.where(across, images[:, :, ::-1], images)
-    if how.vertical_flip or how.quarter_turns:
+    if settings.vertical_flip or settings.quarter_turns:
         images = jnp.where(down, images[:, ::-1], images)
     return images
 
 
-def _erased(inputs: jax.Array, draws: jax.Array, share: float) -> jax.Array:
+def _erase(inputs: jax.Array, draws: jax.Array, share: float) -> jax.Array:
     """The rectangle lies wholly inside, and takes the value of the mean pixel."""
 
     def within(axis: int) -> jax.Array:
@@ -167,18 +169,20 @@ def _erased(inputs: jax.Array, draws: jax.Array, share: float) -> jax.Array:
     return jnp.where(hidden[..., None], 0, inputs)
 
 
-def _recoloured(images: jax.Array, draws: jax.Array, how: Augmentation) -> jax.Array:
-    if not (how.brightness or how.contrast or how.saturation or how.hue):
+def _jitter_colours(images: jax.Array, draws: jax.Array, settings: Augmentation) -> jax.Array:
+    if not (settings.brightness or settings.contrast or settings.saturation or settings.hue):
         return images
     images = images.astype(jnp.float32)
-    if images.shape[-1] == 3 and (how.saturation or how.hue):
-        mix = _colour_mix(1 + how.saturation * draws[:, 0], 2 * math.pi * how.hue * draws[:, 1])
+    if images.shape[-1] == 3 and (settings.saturation or settings.hue):
+        mix = _colour_mix(
+            1 + settings.saturation * draws[:, 0], 2 * math.pi * settings.hue * draws[:, 1]
+        )
         # Not a matrix product, which accelerators would pad to many times its size.
         images = sum(images[..., c, None] * mix[:, None, None, :, c] for c in range(3))  # type: ignore[assignment]
-    if how.contrast:
+    if settings.contrast:
         mean = images.mean(axis=(1, 2), keepdims=True)
-        images = mean + (images - mean) * (1 + how.contrast * draws[:, 2, None, None, None])
-    return jnp.clip(images + 255 * how.brightness * draws[:, 3, None, None, None], 0, 255)
+        images = mean + (images - mean) * (1 + settings.contrast * draws[:, 2, None, None, None])
+    return jnp.clip(images + 255 * settings.brightness * draws[:, 3, None, None, None], 0, 255)
 
 
 def _colour_mix(saturation: jax.Array, angle: jax.Array) -> jax.Array:

@@ -66,7 +66,9 @@ class Evaluator:
                 values["features"] = extras["features"].astype(np.float32)
             return values, batch.valid
 
-        variables = batches.shapes_of(network.shapes, target.replicated)
+        self._pack = network.pack if preprocess else dict
+        packed = jax.eval_shape(self._pack, network.shapes[0]), network.shapes[1]
+        variables = batches.shapes_of(packed, target.replicated)
         batch = batches.batch_shapes(largest, self.batch_size, target.batched)
         batch = batch._replace(labels=None)  # They stay on the host.
         self._lowered = jax.jit(forward, out_shardings=target.replicated).lower(variables, batch)
@@ -94,6 +96,7 @@ class Evaluator:
     ) -> Iterator[Outputs]:
         """Yield the outputs for `source` in order. `variables` must be on the devices already."""
         self.compile()
+        variables = self._pack(variables[0]), variables[1]
         running: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
         for rows, examples in self._inputs(source):
             values, valid = self._compiled(variables, examples._replace(labels=None))

@@ -12,13 +12,13 @@ from onchip.training.context import Clock
 from onchip.training.schedule import PhaseSchedule
 
 WARM_UP_STEPS = 5
-# A trace ends after the most steps, or once it has the fewest and has lasted this long.
-FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 100, 2.0
+# A trace ends after MAX_STEPS, or after both MIN_STEPS and ENOUGH_SECONDS.
+MIN_STEPS, MAX_STEPS, ENOUGH_SECONDS = 3, 100, 2.0
 
 
 class Profiler(Callback):
     def __init__(self, folder: Path, schedule: PhaseSchedule, clock: Clock) -> None:
-        self._folder, self._course, self._clock = folder, schedule, clock
+        self._folder, self._schedule, self._clock = folder, schedule, clock
         self._phase_start: int | None = None
         self._began: tuple[int, float] | None = None
         self._step, self._done = 0, False
@@ -28,7 +28,7 @@ class Profiler(Callback):
         return self._began is not None
 
     def on_phase_start(self, phase: PhaseInfo) -> None:
-        if phase.first_step == self._course.first:
+        if phase.first_step == self._schedule.first:
             self._phase_start = phase.step
         self._at_step(phase.step)
 
@@ -41,15 +41,15 @@ class Profiler(Callback):
     def _at_step(self, step: int) -> None:
         if self._done or self._phase_start is None:
             return
-        schedule, self._step = self._course, step
+        schedule, self._step = self._schedule, step
         if self._began:
             steps, seconds = step - self._began[0], time.monotonic() - self._began[1]
-            enough = steps >= MOST_STEPS or (steps >= FEWEST_STEPS and seconds >= ENOUGH_SECONDS)
+            enough = steps >= MAX_STEPS or (steps >= MIN_STEPS and seconds >= ENOUGH_SECONDS)
             if enough or step == schedule.last:
                 self.close()
             return
         # Metrics arrive after their steps have run, so a short phase is traced from its start.
-        last_chance = schedule.last - step <= MOST_STEPS + schedule.log_every
+        last_chance = schedule.last - step <= MAX_STEPS + schedule.log_every
         if step < schedule.last and (last_chance or step >= self._phase_start + WARM_UP_STEPS):
             self._start()
 

@@ -1,4 +1,4 @@
-"""The real TensorBoard, in a process of its own that listens on loopback."""
+"""TensorBoard, in a process of its own that listens on loopback."""
 
 import atexit
 import collections
@@ -20,7 +20,7 @@ from onchip.core.errors import InputError, OnchipError
 
 HOST, USUAL_PORT = "127.0.0.1", 6006
 START_SECONDS = 120
-ANNOUNCED = re.compile(rf"TensorBoard \S+ at http://{re.escape(HOST)}:(\d+)/")
+STARTED_LINE = re.compile(rf"TensorBoard \S+ at http://{re.escape(HOST)}:(\d+)/")
 
 
 class Board(dict[str, Any]):
@@ -30,7 +30,8 @@ class Board(dict[str, Any]):
         """`sources` are TensorBoard's own arguments that say what to show."""
         if not importlib.util.find_spec("tensorboard"):
             raise InputError(
-                "TensorBoard is not installed.", "Run `pip install tensorboard xprof`."
+                "TensorBoard is not installed.",
+                "Install onchip's tensorboard extra, or run: pip install tensorboard xprof",
             )
         if port and not _free(port):
             raise InputError(f"Port {port} is taken or forbidden.", "Leave out --port.")
@@ -47,14 +48,14 @@ class Board(dict[str, Any]):
             errors="replace",
         )
         self._port: int | None = None
-        self._said: collections.deque[str] = collections.deque(maxlen=5)
+        self._output: collections.deque[str] = collections.deque(maxlen=5)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
         self.cleanup = contextlib.ExitStack()
         """Closed when the server stops."""
         atexit.register(self.stop)
 
-    def await_data(self, scalar_sets: int) -> None:
+    def wait_for_data(self, scalar_sets: int) -> None:
         """Return once the page answers, and at least so many of TensorBoard's runs have curves."""
         deadline = time.monotonic() + START_SECONDS
         while not self._ready(scalar_sets):
@@ -63,7 +64,7 @@ class Board(dict[str, Any]):
             if time.monotonic() > deadline:
                 raise OnchipError(
                     f"TensorBoard did not show the runs' data within {START_SECONDS} s.",
-                    f"Its last words:\n{''.join(self._said).rstrip()}",
+                    f"Its last output:\n{''.join(self._output).rstrip()}",
                 )
             time.sleep(0.1)
         runs = sorted(json.loads(self._get("/data/runs")))
@@ -97,8 +98,8 @@ class Board(dict[str, Any]):
         assert self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
-                self._said.append(line)
-                if found := ANNOUNCED.search(line):
+                self._output.append(line)
+                if found := STARTED_LINE.search(line):
                     self._port = int(found[1])
 
     def _ready(self, scalar_sets: int) -> bool:
@@ -112,16 +113,18 @@ class Board(dict[str, Any]):
 
     def _get(self, path: str) -> bytes:
         # Not urllib, which would send this through the user's proxy.
-        with contextlib.closing(http.client.HTTPConnection(HOST, self._port, timeout=30)) as link:
-            link.request("GET", path)
-            response = link.getresponse()
+        with contextlib.closing(
+            http.client.HTTPConnection(HOST, self._port, timeout=30)
+        ) as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
             return response.read() if response.status == 200 else b""
 
     def _ended(self) -> OnchipError:
         self._reader.join(5)
         return OnchipError(
             f"TensorBoard ended with status {self._process.returncode}.",
-            f"Its last words:\n{''.join(self._said).rstrip()}",
+            f"Its last output:\n{''.join(self._output).rstrip()}",
         )
 
 

@@ -1,8 +1,8 @@
 """A run in a bucket: trained in a local copy, uploaded as it changes, with one writer at a time.
 
 Leases are numbered objects, and the highest number holds. Its holder rewrites it every few
-seconds. A newcomer that sees it stay the same for long enough creates the next number, which only
-one can do. No two machines' clocks are compared.
+seconds. Another process that sees it stay the same for long enough creates the next number,
+which only one can do. No two machines' clocks are compared.
 """
 
 import contextlib
@@ -27,25 +27,25 @@ EXPIRES_AFTER_S = 30.0
 
 
 class Superseded(OnchipError):
-    """This process went unheard for so long that another one took its run over."""
+    """This process's lease expired, and another process took over its run."""
 
 
 class Lease:
     def __init__(self, bucket: Bucket) -> None:
         self.holder = uuid.uuid4().hex
         self._bucket, self._number, self._renewals = bucket, 0, 0
-        self._over = threading.Event()
+        self._stopped = threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="onchip-lease", daemon=True)
 
     def acquire(self, dead_holder: str | None) -> bool:
-        """Returns whether the lease passed straight from `dead_holder`, who is not waited for."""
+        """Returns whether it was last held by `dead_holder`, a process known to have ended."""
         number, content = self._current()
         inherited = bool(dead_holder and dead_holder.encode() in content)
         if number and not inherited:
-            number = self._outwait(number, content)
+            number = self._wait_for_expiry(number, content)
         self._number = number + 1
         if not self._bucket.create(_name(self._number), self._content()) or not self._held():
-            raise self._taken()
+            raise self._in_use()
         for older in self._numbers():
             if older < self._number:
                 self._bucket.delete(_name(older))
@@ -61,7 +61,7 @@ class Lease:
             )
 
     def stop_renewing(self) -> None:
-        self._over.set()
+        self._stopped.set()
         if self._renewer.is_alive():
             self._renewer.join()
 
@@ -71,7 +71,7 @@ class Lease:
             if self._held():
                 self._bucket.delete(_name(self._number))
 
-    def _outwait(self, number: int, content: bytes) -> int:
+    def _wait_for_expiry(self, number: int, content: bytes) -> int:
         say(
             f"Another process holds {self._bucket.address}. Waiting up to "
             f"{EXPIRES_AFTER_S:.0f} s to see whether it is alive."
@@ -83,17 +83,17 @@ class Lease:
             if not now[0]:
                 break
             if now != (number, content):
-                raise self._taken()
+                raise self._in_use()
         return number
 
-    def _taken(self) -> InputError:
+    def _in_use(self) -> InputError:
         return InputError(
             f"Another process is training in {self._bucket.address}.",
             "Wait for it to end, or choose another --out.",
         )
 
     def _renew(self) -> None:
-        while not self._over.wait(RENEW_EVERY_S):
+        while not self._stopped.wait(RENEW_EVERY_S):
             with contextlib.suppress(BucketError):  # The next try may get through.
                 if not self._held():
                     return
@@ -135,10 +135,10 @@ def is_run_file(name: str) -> bool:
 
 
 class Mirror:
-    def __init__(self, bucket: Bucket, home: Path) -> None:
-        """The caller holds the lock on `home`, so whoever used it last is dead."""
-        self.path = home / "run"
-        self._bucket, self._lease, self._home = bucket, Lease(bucket), home
+    def __init__(self, bucket: Bucket, cache_folder: Path) -> None:
+        """The caller holds the lock on `cache_folder`, so its last user has ended."""
+        self.path = cache_folder / "run"
+        self._bucket, self._lease, self._folder = bucket, Lease(bucket), cache_folder
         self._sent: dict[str, tuple[int, ...] | None] = {}
         self._sending = threading.Lock()
 
@@ -148,7 +148,7 @@ class Mirror:
             self._open()
         except BaseException:
             self._lease.stop_renewing()
-            if not (self._home / "holder").exists():
+            if not (self._folder / "holder").exists():
                 self._lease.release()
             raise
         try:
@@ -166,22 +166,22 @@ class Mirror:
 
     def _open(self) -> None:
         """A working copy is ahead of the bucket only if nobody else has held the lease since."""
-        note = self._home / "holder"
-        inherited = self._lease.acquire(note.read_text() if note.exists() else None)
+        holder_file = self._folder / "holder"
+        inherited = self._lease.acquire(holder_file.read_text() if holder_file.exists() else None)
         stored = {name: item for name, item in self._bucket.listing().items() if is_run_file(name)}
         if inherited and (self.path / folder.RECORD).exists():
             self._sent = dict.fromkeys(stored)
         else:
-            note.unlink(missing_ok=True)
+            holder_file.unlink(missing_ok=True)
             refresh(self._bucket, stored, self.path)
-            self._sent = dict(self._stamps())
-        write_whole(note, self._lease.holder.encode())
+            self._sent = dict(self._versions())
+        write_whole(holder_file, self._lease.holder.encode())
 
     def _close(self) -> None:
         try:
             self.send()
         except BucketError as error:
-            # The lease stays in the bucket, which lets this machine's copy count next time.
+            # The lease stays in the bucket, so that the next attempt here trusts its local copy.
             raise OnchipError(
                 f"{error.strerror}. The run's last changes are only in {self.path}.",
                 "To send them, repeat the command on this machine with --resume.",
@@ -189,18 +189,18 @@ class Mirror:
         finally:
             self._lease.stop_renewing()
         self._lease.release()
-        (self._home / "holder").unlink()
+        (self._folder / "holder").unlink()
         shutil.rmtree(self.path, ignore_errors=True)
 
     def send(self) -> None:
-        """Metrics go before the checkpoint they lead up to, and `run.json` after what it tells of.
+        """Upload what has changed: metrics, then checkpoints, then `run.json`.
 
         Nothing is deleted until all else has arrived.
         """
         with self._sending:
-            now = self._stamps()
-            changed = [name for name, stamp in now.items() if stamp != self._sent.get(name)]
-            for name in sorted(changed, key=_turn):
+            now = self._versions()
+            changed = [name for name, version in now.items() if version != self._sent.get(name)]
+            for name in sorted(changed, key=_upload_order):
                 with contextlib.suppress(FileNotFoundError):  # Pruned meanwhile.
                     content = (self.path / name).read_bytes()
                     self._lease.confirm()
@@ -211,16 +211,16 @@ class Mirror:
                 self._bucket.delete(name)
                 del self._sent[name]
 
-    def _stamps(self) -> dict[str, tuple[int, ...]]:
-        stamps: dict[str, tuple[int, ...]] = {}
+    def _versions(self) -> dict[str, tuple[int, ...]]:
+        versions: dict[str, tuple[int, ...]] = {}
         for path in self.path.rglob("[!.]*"):
             with contextlib.suppress(FileNotFoundError):
                 if path.is_file():
                     found = path.stat()
                     name = path.relative_to(self.path).as_posix()
-                    stamps[name] = found.st_ino, found.st_size, found.st_mtime_ns
-        return stamps
+                    versions[name] = found.st_ino, found.st_size, found.st_mtime_ns
+        return versions
 
 
-def _turn(name: str) -> tuple[bool, bool, str]:
+def _upload_order(name: str) -> tuple[bool, bool, str]:
     return name == folder.RECORD, name.startswith(folder.CHECKPOINTS), name

@@ -31,7 +31,7 @@ CHECKPOINTS_KEPT = 2
 @dataclasses.dataclass(frozen=True)
 class RunWriter(RunFolder):
     publish: Callable[[], None] = lambda: None
-    """Sends whatever has changed under `path` to the run's address, if it has one."""
+    """Uploads whatever has changed under `path` to the run's address, if it has one."""
 
     def write(self, name: str, content: bytes) -> None:
         write_whole(self.path / name, content)
@@ -58,11 +58,11 @@ class RunWriter(RunFolder):
         header = checkpoint.header | {"step": checkpoint.step}
         write_whole(newest, formats.encode_tensors(header, checkpoint.tensors))
         sync(newest.parent)
-        # Anything later than this one was passed over as damaged, and must not count as kept.
+        # Anything later than this one was skipped as damaged, and must not count as kept.
         stored = self.checkpoints()
         kept = [path for path in stored if path <= newest][-CHECKPOINTS_KEPT:]
         for path in set(stored) - set(kept):
-            with contextlib.suppress(OSError):  # The new one is safe, whatever becomes of these.
+            with contextlib.suppress(OSError):  # The new one is safe, even if these stay.
                 path.unlink()
         self.publish()
 
@@ -74,7 +74,7 @@ class RunWriter(RunFolder):
                 while line:
                     line = line[file.write(line) :]
             except OSError:
-                file.truncate(end)  # Half a row, on a full disk, would spoil the next one too.
+                file.truncate(end)  # Half a row, on a full disk, would corrupt the next one too.
                 raise
 
     def cut_metrics(self, step: int) -> None:
@@ -147,10 +147,10 @@ def _in_bucket(bucket: Bucket, resume: bool, stack: contextlib.ExitStack) -> Run
     if not resume:
         tops = {name.partition("/")[0] for name in bucket.listing()}
         _check_free(bucket.address, tops.__contains__, resume)
-    home = cache_folder_for(bucket, cache_dir() / "working")
-    use(home).mkdir(parents=True, exist_ok=True)
-    stack.enter_context(_locked(home))
-    mirror = Mirror(bucket, home)
+    working = cache_folder_for(bucket, cache_dir() / "working")
+    use(working).mkdir(parents=True, exist_ok=True)
+    stack.enter_context(_locked(working))
+    mirror = Mirror(bucket, working)
     stack.enter_context(mirror.opened())
     return RunWriter(mirror.path, bucket.address, mirror.send)
 

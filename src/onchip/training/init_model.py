@@ -12,7 +12,7 @@ from onchip.core.text import first_few
 from onchip.core.validation import from_dict
 from onchip.data.dataset import Dataset
 from onchip.data.prepare import Prepared
-from onchip.models.keras import KERAS, is_keras_model
+from onchip.models.keras import is_keras_model
 from onchip.models.keras.assume import KerasHints
 from onchip.models.loading import LoadedModel, load_model, refuse_hints, with_classes
 from onchip.models.registry import ARCHITECTURES
@@ -83,7 +83,7 @@ def starting_model(
     old = init_model.model
     card = dataclasses.replace(old.card, preprocess=preprocess, temperature=1.0, thresholds=None)
     if card.task != data.task:  # Its classifier's outputs mean something else, so none is kept.
-        head = "logits" if card.architecture != KERAS else card.head
+        head = card.head if card.head == "softmax" else "logits"
         card = dataclasses.replace(card, task=data.task, classes=(), head=head)
     start = with_classes(Model(card, old.params, old.state), classes, recipe.seed)
     if start.card.classes != card.classes:

@@ -53,24 +53,24 @@ def hidden_kernels(network: Network, outputs: int) -> frozenset[str]:
     )
 
 
-def muon(rate: jax.Array | float, momentum: float, nesterov: bool) -> optax.GradientTransformation:
-    def turn(direction: jax.Array, kernel: jax.Array) -> jax.Array:
+def muon(lr: jax.Array | float, momentum: float, nesterov: bool) -> optax.GradientTransformation:
+    def change(direction: jax.Array, kernel: jax.Array) -> jax.Array:
         matrix = direction.reshape(-1, kernel.shape[-1])
-        unit = orthogonalised(matrix).reshape(kernel.shape) / math.sqrt(min(matrix.shape))
+        unit = orthogonalise(matrix).reshape(kernel.shape) / math.sqrt(min(matrix.shape))
         norm = jnp.linalg.norm(kernel)
-        moved = kernel - rate * norm * unit
+        moved = kernel - lr * norm * unit
         return moved * (norm / (jnp.linalg.norm(moved) + 1e-20)) - kernel
 
     def update(directions: Weights, params: Any) -> Any:
-        return jax.tree.map(turn, directions, params)
+        return jax.tree.map(change, directions, params)
 
     return optax.chain(optax.trace(momentum, nesterov), optax.stateless(update))
 
 
-def orthogonalised(matrix: jax.Array) -> jax.Array:
+def orthogonalise(matrix: jax.Array) -> jax.Array:
     """`matrix` with its singular values drawn towards 1, by Newton and Schulz's iteration."""
     if matrix.shape[0] < matrix.shape[1]:
-        return orthogonalised(matrix.T).T
+        return orthogonalise(matrix.T).T
     x = matrix / (jnp.linalg.norm(matrix) + 1e-20)
     first, third, fifth = QUINTIC
     for _ in range(ITERATIONS):
@@ -81,20 +81,20 @@ def orthogonalised(matrix: jax.Array) -> jax.Array:
 
 def transformation(
     settings: Optimizer,
-    rate: jax.Array | float,
-    done: jax.Array | int,
+    lr: jax.Array | float,
+    updates: jax.Array | int,
     muon_kernels: Collection[str],
 ) -> optax.GradientTransformation:
-    """The optimiser for the update that follows `done` earlier ones.
+    """The optimiser for the update that follows `updates` earlier ones.
 
-    Its state has the same structure for any `rate`. Muon updates `muon_kernels`, and Adam the rest.
+    Its state has the same structure for any `lr`. Muon updates `muon_kernels`, and Adam the rest.
     """
     parts = []
     if settings.clip_norm is not None:
         parts.append(optax.clip_by_global_norm(settings.clip_norm))
-    parts.append(_rule(settings, rate, done, muon_kernels))
+    parts.append(_rule(settings, lr, updates, muon_kernels))
     if settings.weight_decay:
-        parts.append(optax.add_decayed_weights(-rate * settings.weight_decay, _matrices))
+        parts.append(optax.add_decayed_weights(-lr * settings.weight_decay, _matrices))
     if settings.lr_multipliers:
         parts.append(_scale_by_name(settings.lr_multipliers))
     return optax.chain(*parts)
@@ -102,16 +102,16 @@ def transformation(
 
 def _rule(
     settings: Optimizer,
-    rate: jax.Array | float,
-    done: jax.Array | int,
+    lr: jax.Array | float,
+    updates: jax.Array | int,
     muon_kernels: Collection[str],
 ) -> optax.GradientTransformation:
     momentum = settings.momentum or None
     if settings.name == "sgd":
-        return optax.sgd(rate, momentum, settings.nesterov)
+        return optax.sgd(lr, momentum, settings.nesterov)
     if settings.name == "rmsprop":
         return optax.rmsprop(
-            rate,
+            lr,
             decay=settings.decay,
             eps=settings.epsilon,
             initial_scale=settings.initial_scale,
@@ -119,9 +119,9 @@ def _rule(
             nesterov=settings.nesterov,
         )
     # Keras and TensorFlow add epsilon before the bias correction, and Optax after it.
-    correction = jnp.sqrt(1 - settings.beta2 ** (done + 1.0))
+    correction = jnp.sqrt(1 - settings.beta2 ** (updates + 1.0))
     adam = optax.adam(
-        rate,
+        lr,
         settings.beta1,
         settings.beta2,
         eps=settings.epsilon / correction,
@@ -130,7 +130,7 @@ def _rule(
     if settings.name == "adam":
         return adam
     return optax.partition(
-        {"muon": muon(rate, settings.momentum, settings.nesterov), "adam": adam},
+        {"muon": muon(lr, settings.momentum, settings.nesterov), "adam": adam},
         lambda params: {n: "muon" if n in muon_kernels else "adam" for n in params},
     )
 

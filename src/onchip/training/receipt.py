@@ -15,8 +15,8 @@ from onchip.hardware.target import Target
 Mark = tuple[float, int]
 """The seconds spent on steps, and how many steps had finished by then."""
 
-MOST_BLOCKS = 10
-SHORTEST_BLOCK_S = 0.02
+MAX_BLOCKS = 10
+MIN_BLOCK_S = 0.02
 WARM_UP_SHARE = 0.1
 
 
@@ -30,7 +30,7 @@ def seconds_per_step(marks: Sequence[Mark]) -> list[float]:
         return []
     times = [seconds for seconds, _ in marks]
     start = max(times[1], times[0] + WARM_UP_SHARE * (times[-1] - times[0]))
-    count = min(MOST_BLOCKS, int((times[-1] - start) / SHORTEST_BLOCK_S))
+    count = min(MAX_BLOCKS, int((times[-1] - start) / MIN_BLOCK_S))
     cuts = np.linspace(start, times[-1], count + 1)
     ends = [marks[i] for i in sorted({bisect.bisect_right(times, cut) - 1 for cut in cuts})]
     return [(b[0] - a[0]) / (b[1] - a[1]) for a, b in itertools.pairwise(ends)]

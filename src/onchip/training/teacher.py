@@ -10,10 +10,9 @@ import jax
 import numpy as np
 
 from onchip.core.errors import InputError
-from onchip.data.batches import to_device
 from onchip.data.store import Store
 from onchip.hardware.target import Target
-from onchip.inference.evaluate import Evaluator
+from onchip.inference.forward import Forward
 from onchip.models.loading import network_builder
 from onchip.models.registry import ARCHITECTURES
 from onchip.ops.context import Compute
@@ -84,14 +83,11 @@ def compare_with_teacher(
 def _size_and_speed(model: Model, module: Any, store: Store, target: Target) -> Mapping[str, float]:
     """A model's size, and its time for one image that is decoded already, on one local device."""
     device = next(d for d in target.devices if d.process_index == jax.process_index())
-    alone, frame = dataclasses.replace(target, devices=(device,)), store.take(np.arange(1))
-    network = network_builder(model.card, module)(Compute.on(alone))
-    evaluator = Evaluator(network, model.card.preprocess, alone, frame)
-    evaluator.keep(frame)
-    variables, seconds = to_device((model.params, model.state), alone.replicated), []
-    for _ in range(TIMED_FRAMES):
+    forward = Forward(model, dataclasses.replace(target, devices=(device,)), module)
+    frame, seconds = store.read(np.arange(1)).pixels, []
+    for _ in range(TIMED_FRAMES):  # The median leaves out the first, which compiles.
         began = time.perf_counter()
-        list(evaluator.run(variables, frame))
+        forward(frame)
         seconds.append(time.perf_counter() - began)
     size = sum(weight.nbytes for weight in (model.params | model.state).values())
     return {"bytes": size, "ms_per_frame": 1000 * statistics.median(seconds)}
