@@ -14,8 +14,8 @@ from onchip.ops.context import Compute, ForwardContext
 from onchip.ops.fused import cpus
 
 pytestmark = pytest.mark.slow
-ALONE = ForwardContext(Compute(single_device=True), train=True)
-SEEDS = range(int(os.environ.get("ONCHIP_TEST_SHAPES", 6)))
+TUNED = ForwardContext(Compute(single_device=True), train=True)
+SEEDS = range(int(os.environ.get("ONCHIP_TEST_SHAPES", 3)))
 ACTIVATIONS = ["relu", "hard_swish", "silu", "none", "gelu"]
 
 
@@ -29,7 +29,9 @@ def cpu(request, monkeypatch):
 def layer(seed, lanes):
     """Odd sides and channel counts leave partial vectors, strips and stride cells."""
     rng = np.random.default_rng([seed, lanes])
-    depthwise, side = [(1, 3), (1, 5), (0, 3), (0, 1), (1, 7), (1, 3), (1, 5)][seed % 7]
+    depthwise, side = [(1, 3), (1, 5), (0, 3), (0, 1), (1, 7), (1, 3), (1, 5)][
+        (seed + lanes // 4) % 7
+    ]
     stride = 1 if side == 1 else 2 - seed % 2
     size = [int(n) for n in rng.integers(2, 20, 2)]
     filters = int(rng.choice([5, 16, 24, 72, 160]))
@@ -49,7 +51,7 @@ def away_from_kinks(function, arrays, settings):
     u = np.abs(function(*arrays, (*settings[:2], "none"), PLAIN))
     mask = (u > 1e-4) & (np.abs(u - 3) > 1e-4)
     return [
-        lambda *given, ctx=ctx: function(*given, settings, ctx) * mask for ctx in (ALONE, PLAIN)
+        lambda *given, ctx=ctx: function(*given, settings, ctx) * mask for ctx in (TUNED, PLAIN)
     ]
 
 
@@ -72,10 +74,21 @@ def test_values_and_gradients(cpu, seed):
 def test_statistics_and_a_first_layer_whose_input_needs_no_gradient(cpu):
     x, settings = normal(2, 9, 8, 3) + 1, (1e-3, 2, ((1, 1), (1, 1)), "silu")
     weights = normal(3, 3, 3, 8), normal(8), normal(8, seed=1)
-    tuned, plain = (ops.conv_batch_norm(x, *weights, *settings, ctx) for ctx in (ALONE, PLAIN))
+    tuned, plain = (ops.conv_batch_norm(x, *weights, *settings, ctx) for ctx in (TUNED, PLAIN))
     np.testing.assert_allclose(jnp.stack(tuned[1:]), jnp.stack(plain[1:]), rtol=1e-4, atol=1e-5)
     assert_agree(
-        *(lambda *w, c=c: ops.conv_batch_norm(x, *w, *settings, c)[0] for c in (ALONE, PLAIN)),
+        *(lambda *w, c=c: ops.conv_batch_norm(x, *w, *settings, c)[0] for c in (TUNED, PLAIN)),
         *weights,
         tolerance=1e-4,
     )
+
+
+@pytest.mark.parametrize(("inputs", "filters"), [(2, 12), (1, 6), (1, 12)])
+def test_grouped_convolution_is_one_convolution_for_each_group(inputs, filters):
+    x, kernel, padding = normal(2, 35, 6, 6), normal(3, 2, inputs, filters), ((0, 1), (2, 0))
+
+    def separately(x, kernel):
+        pairs = zip(*(jnp.split(own, 6 // inputs, 3) for own in (x, kernel)), strict=True)
+        return jnp.concatenate([ops.conv(*pair, 1, padding, PLAIN) for pair in pairs], 3)
+
+    assert_agree(lambda *given: ops.conv(*given, 1, padding, TUNED), separately, x, kernel)

@@ -125,14 +125,16 @@ def test_a_kernel_refuses_arrays_that_it_was_not_written_for(cpu):
     ],
 )
 def test_only_float32_on_one_cpu_device_is_fused(compute):
-    assert choose.fusing((8, 56, 56, 64), (3, 3, 64, 64), 1, SAME, ForwardContext(compute)) is None
+    assert (
+        choose.fused_plan((8, 56, 56, 64), (3, 3, 64, 64), 1, SAME, ForwardContext(compute)) is None
+    )
 
 
 def test_the_environment_turns_fusing_off(monkeypatch):
     shapes = (8, 56, 56, 64), (3, 3, 64, 64), 1, SAME
-    assert choose.fusing(*shapes, FUSED) == fused.Plan(cpus.usable()[0], (4, 4), (4, 4))
+    assert choose.fused_plan(*shapes, FUSED) == fused.Plan(cpus.usable()[0], (4, 4), (4, 4))
     monkeypatch.setenv("ONCHIP_FUSED_KERNELS", "0")
-    assert choose.fusing(*shapes, FUSED) is None
+    assert choose.fused_plan(*shapes, FUSED) is None
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,9 @@ def test_a_changed_xla_interface_turns_the_kernels_off(old, new, reason, tmp_pat
     monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
     monkeypatch.setattr(cpus, "usable", functools.cache(cpus.usable.__wrapped__))
     with notes.collect() as said:
-        plans = [choose.fusing((8, 56, 56, 64), (3, 3, 64, 64), 1, SAME, FUSED) for _ in range(2)]
+        plans = [
+            choose.fused_plan((8, 56, 56, 64), (3, 3, 64, 64), 1, SAME, FUSED) for _ in range(2)
+        ]
     assert (plans[0] is None) == bool(reason)
     assert [reason in line for line in said] == [True] * bool(reason)
 

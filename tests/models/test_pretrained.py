@@ -190,3 +190,28 @@ def test_imagenet_classes():
     assert source.unnamed_classes(1001)[1:] == source.unnamed_classes(1000) == classes
     assert source.named_classes([f"{c.name}, a synonym" for c in classes]) == classes
     assert source.named_classes([str(index) for index in range(1000)])[7].id == "7"
+
+
+def test_a_gated_model_is_reported_as_gated(tmp_path, monkeypatch):
+    class Gated(errors.GatedRepoError):
+        def __init__(self):  # The real arguments differ between releases.
+            pass
+
+    def download(*_):
+        raise Gated
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(InputError, match=r"(?s)facebook/closed is gated.*hf auth login"):
+        load_pretrained("facebook/closed")
+
+
+def test_an_alias_yields_only_to_a_model_or_run_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mobile").mkdir()
+    assert is_pretrained("mobile")
+    assert source.hub_name("mobile").startswith("timm/")
+    saved(tmp_path / "mobile", TIMM, timm_tensors())
+    assert load_pretrained("mobile").card.architecture == "vit"
+    (tmp_path / "mobile" / "run.json").touch()
+    assert not is_pretrained("mobile")

@@ -18,10 +18,14 @@ from onchip.models.registry import build
 from onchip.ops.context import Compute
 
 # The originals warn of their own deprecations.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+]
 published = pytest.mark.skipif(
-    not os.environ.get("ONCHIP_TEST_HUB"), reason="downloads 700 MB: set ONCHIP_TEST_HUB=1"
+    not os.environ.get("ONCHIP_TEST_HUB"), reason="downloads 900 MB: set ONCHIP_TEST_HUB=1"
 )
+TUNED = Compute(single_device=True)
 TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 
 
@@ -40,13 +44,11 @@ def photos(real_data):
         return [Image.open(io.BytesIO(archive.read(name))).convert("RGB") for name in names]
 
 
-def difference(model, pixels, expected):
+def difference(model, pixels, expected, compute=TUNED):
     """The largest error of the logits, or of the features of a model without classes."""
     height, width = pixels.shape[2:]
     preprocess = dataclasses.replace(model.card.preprocess, height=height, width=width)
-    network = build(
-        dataclasses.replace(model.card, preprocess=preprocess), Compute(single_device=True)
-    )
+    network = build(dataclasses.replace(model.card, preprocess=preprocess), compute)
     logits, extras, _ = jax.jit(network.apply, static_argnums=4)(
         model.params, model.state, pixels.permute(0, 2, 3, 1).numpy(), None, False
     )
@@ -57,7 +59,7 @@ def difference(model, pixels, expected):
     return error
 
 
-def stirred(torch, original, pixels):
+def randomised(torch, original, pixels):
     """Fresh scales, biases and statistics are constants, which would hide a mix-up."""
     for weight in original.parameters():
         weight += torch.randn_like(weight) * (0.02 if weight.ndim == 4 else 0.2)
@@ -70,7 +72,7 @@ def stirred(torch, original, pixels):
 
 def saved_by_timm(torch, folder, name, pixels, **arguments):
     timm = pytest.importorskip("timm")
-    original = stirred(torch, timm.create_model(name, **arguments), pixels)
+    original = randomised(torch, timm.create_model(name, **arguments), pixels)
     timm.models._hub.save_for_hf(original, folder, model_args=arguments, safe_serialization=True)
     return original
 
@@ -79,6 +81,21 @@ def test_timm_resnet(torch, tmp_path):
     pixels = torch.randn(4, 3, 64, 64)
     original = saved_by_timm(torch, tmp_path, "resnet18", pixels, num_classes=5)
     assert difference(load_pretrained(str(tmp_path)), pixels, original(pixels)) < 1e-3
+
+
+OTHER_SIZES = """mobilenetv3_large_075 mobilenetv3_large_150d mobilenetv4_conv_small_050
+mobilenetv4_conv_medium mobilenetv4_conv_large tf_efficientnet_b2 convnext_atto"""
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["tf_mobilenetv3_small_075", *(pytest.param(n, marks=published) for n in OTHER_SIZES.split())],
+)
+def test_timm_mobile_families_in_other_sizes(torch, tmp_path, name):
+    pixels = torch.randn(8, 3, 66, 66)
+    original = saved_by_timm(torch, tmp_path, name, pixels, num_classes=5)
+    model = load_pretrained(str(tmp_path))
+    assert difference(model, pixels, original(pixels), Compute(plain=True)) < 1e-3
 
 
 @pytest.mark.parametrize("name", [pytest.param("resnet34", marks=published), "inception_v3"])
@@ -105,7 +122,7 @@ def test_transformers_vit_at_another_size(torch, tmp_path, kind):
     transformers = pytest.importorskip("transformers")
     config = getattr(transformers, f"{kind}Config")(**TINY, image_size=32, intermediate_size=64)
     original = getattr(transformers, f"{kind}ForImageClassification")(config)
-    stirred(torch, original, torch.randn(2, 3, 32, 32))
+    randomised(torch, original, torch.randn(2, 3, 32, 32))
     original.save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text('{"size": 32}')
     pixels = torch.randn(4, 3, 20, 44) * 3
@@ -115,7 +132,18 @@ def test_transformers_vit_at_another_size(torch, tmp_path, kind):
 
 
 @published
-@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "timm/resnet18.a1_in1k",
+        "timm/resnet50.a1_in1k",
+        "timm/mobilenetv3_small_100.lamb_in1k",
+        "timm/mobilenetv3_large_100.ra_in1k",
+        "timm/mobilenetv4_conv_small.e2400_r224_in1k",
+        "timm/efficientnet_b0.ra_in1k",
+        "timm/convnext_tiny.in12k_ft_in1k",
+    ],
+)
 def test_published_timm(torch, photos, name):
     timm = pytest.importorskip("timm")
     original = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()

@@ -1,4 +1,4 @@
-"""Starting weights, drawn with NumPy: nothing compiles, and a seed means the same on every chip."""
+"""Initial weights, drawn with NumPy: nothing compiles, and a seed gives the same on any device."""
 
 import dataclasses
 import math

@@ -196,12 +196,13 @@ class ConvNormAct(ConvNorm):
         self.activation: Activation = activation
 
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
-        conv, norm = self.conv, self.norm
+        conv, kernel, norm = self.conv, self.conv.kernel[...], self.norm
         settings = conv.stride, conv.padding_for(x), self.activation, ctx
         if not ctx.updates_statistics:
-            return ops.conv_affine(x, conv.kernel[...], *norm.affine(), *settings)
-        weights = conv.kernel[...], norm.scale[...], norm.bias[...]
-        y, mean, variance = ops.conv_batch_norm(x, *weights, norm.epsilon, *settings)
+            gain, offset = norm.affine()
+            return ops.conv_affine(x, kernel, gain, offset, *settings)
+        scale, bias = norm.scale[...], norm.bias[...]
+        y, mean, variance = ops.conv_batch_norm(x, kernel, scale, bias, norm.epsilon, *settings)
         norm.update(mean, variance)
         return y
 

@@ -30,9 +30,9 @@ class LoadedModel:
     model: Model
     run: RunFolder | None = None
     imported: bool = False
-    """It comes straight from Keras, so its classes and preprocessing were told or assumed."""
+    """It was read from Keras, so its classes and preprocessing came from flags or defaults."""
     recipe: str | None = None
-    """The recipe that gave a file of weights alone its layers."""
+    """The recipe that supplied the layers for a weights-only file."""
 
 
 def network_builder(card: ModelCard, module: Any) -> Callable[[Compute], Network]:
@@ -59,7 +59,7 @@ def with_classes(model: Model, classes: Sequence[ImageClass], seed: int = 0) -> 
 
 
 def load_model(name: Any, hints: KerasHints | None = None) -> LoadedModel:
-    """`hints` supply what a Keras model does not say of itself."""
+    """`hints` supply the classes and preprocessing that a Keras model does not store."""
     hints = hints or KerasHints()
     if is_keras_model(name):
         from onchip.models.keras.source import open_in_memory

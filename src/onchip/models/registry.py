@@ -14,7 +14,7 @@ from onchip.models.network import Network, from_module
 from onchip.ops.context import Compute
 from onchip.runs.model import Model, ModelCard
 
-# Architecture -> (module, class). The class is built from the card, and imported only when used.
+# Architecture -> (module, class). The class is built from the card.
 ARCHITECTURES = {
     "stack": ("stack", "Stack"),
     "resnet18": ("resnet", "ResNet"),
@@ -49,7 +49,9 @@ def with_classes(
     if [c.id for c in classes] == [c.id for c in old.classes]:
         return dataclasses.replace(model, card=dataclasses.replace(old, classes=tuple(classes)))
     head = "logits" if old.head == "sigmoid" and len(classes) != 2 else old.head
-    card = dataclasses.replace(old, classes=tuple(classes), head=head, temperature=1.0)
+    card = dataclasses.replace(
+        old, classes=tuple(classes), head=head, temperature=1.0, thresholds=None
+    )
     network = build(card, Compute())
     if network.classifier is None:
         raise InputError(

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onchip.ops import choose, fourier, fused, normalize, patches, pooling, winograd
+from onchip.ops import choose, depthwise, fourier, fused, normalize, patches, pooling, winograd
 from onchip.ops.activations import Activation, activate
 from onchip.ops.context import ForwardContext
 from onchip.ops.fused import conv_norm
@@ -30,8 +30,10 @@ def conv(
 ) -> jax.Array:
     """A kernel with fewer input channels than `x` makes a grouped convolution."""
     if (groups := x.shape[3] // kernel.shape[2]) > 1:
+        if choose.depthwise_by_slices(x.shape, kernel.shape, ctx):
+            return depthwise.conv(x, kernel, stride, padding)
         return _lax_conv(x, kernel, stride, padding, groups)
-    if plan := choose.fusing(x.shape, kernel.shape, stride, padding, ctx):
+    if plan := choose.fused_plan(x.shape, kernel.shape, stride, padding, ctx):
         return fused.conv(x, kernel, stride, padding, plan)
     algorithm = choose.convolution(x.shape, kernel.shape, stride, padding, ctx)
     match algorithm.name:
@@ -69,9 +71,9 @@ def conv_affine(
         return conv_norm.affine(layer, cpu, x, kernel, gain, offset)
     if ctx.train and x.shape[1:3] != (1, 1):
         # With the gain in the kernel, its gradient needs no pass over the activations.
-        y = _small_conv(x, kernel * gain, stride, padding, ctx) + offset
+        y = _conv_or_dense(x, kernel * gain, stride, padding, ctx) + offset
     else:
-        y = _small_conv(x, kernel, stride, padding, ctx) * gain + offset
+        y = _conv_or_dense(x, kernel, stride, padding, ctx) * gain + offset
     return activate(y.astype(x.dtype), activation)
 
 
@@ -90,12 +92,12 @@ def conv_batch_norm(
     layer = choose.direct_layer(x.shape, kernel.shape, stride, padding, activation)
     if layer and (cpu := ctx.compute.fused_cpu):
         return conv_norm.batch_norm(layer, cpu, epsilon, x, kernel, scale, bias)
-    z = _small_conv(x, kernel, stride, padding, ctx)
+    z = _conv_or_dense(x, kernel, stride, padding, ctx)
     y, mean, variance = batch_norm(z, scale, bias, epsilon, ctx)
     return activate(y, activation), mean, variance
 
 
-def _small_conv(
+def _conv_or_dense(
     x: jax.Array, kernel: jax.Array, stride: int, padding: Padding, ctx: ForwardContext
 ) -> jax.Array:
     """`conv` in the type of `x`. On a single pixel, a 1x1 kernel is a dense layer."""
@@ -109,7 +111,7 @@ def conv_pool(
     x: jax.Array, kernel: jax.Array, padding: Padding, side: int, ctx: ForwardContext
 ) -> jax.Array:
     """A stride-1 convolution, then max pooling over windows that do not overlap."""
-    if plan := choose.fusing(x.shape, kernel.shape, 1, padding, ctx, pools=side == 2):
+    if plan := choose.fused_plan(x.shape, kernel.shape, 1, padding, ctx, pools=side == 2):
         y = fused.conv(x, kernel, 1, padding, plan)
         return y if plan.pools else max_pool(y, side, side, NO_PADDING, ctx)
     if choose.pools_within_patches(kernel.shape, side, ctx):
@@ -124,7 +126,7 @@ def conv_pool(
 
 
 def dense(x: jax.Array, kernel: jax.Array, ctx: ForwardContext) -> jax.Array:
-    if plan := choose.fusing_dense(x.shape, kernel.shape, ctx):
+    if plan := choose.fused_dense_plan(x.shape, kernel.shape, ctx):
         return fused.conv(x[:, None, None], kernel[None, None], 1, NO_PADDING, plan)[:, 0, 0]
     return x @ kernel
 

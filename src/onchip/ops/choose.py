@@ -1,4 +1,4 @@
-"""Which algorithm runs for which shape and chip. docs/cpu-kernels.md gives the reasons."""
+"""Which algorithm runs for which shape and device. docs/cpu-kernels.md gives the reasons."""
 
 import itertools
 import math
@@ -12,8 +12,8 @@ from onchip.ops.shapes import FEW_CHANNELS, Padding, Size, output_size
 
 Shape = tuple[int, ...]
 
-MOVE = 30
-"""Writing a value to memory and reading it back takes about as long as this many multiply-adds."""
+MEMORY_COST = 30
+"""Writing a value to memory and reading it back, in multiply-adds."""
 MAX_FOURIER_SIDE = 40
 MAX_DIRECT_SIDE = 7
 NARROW_DENSE = 16
@@ -26,7 +26,7 @@ class Algorithm(NamedTuple):
     tile: int = 0
 
 
-def fusing(
+def fused_plan(
     x: Shape, kernel: Shape, stride: int, padding: Padding, ctx: ForwardContext, pools: bool = False
 ) -> fused.Plan | None:
     """How to run a fused kernel, which beats every other algorithm wherever it can run."""
@@ -57,7 +57,7 @@ def direct_layer(
     return layer if suits else None
 
 
-def fusing_dense(x: Shape, kernel: Shape, ctx: ForwardContext) -> fused.Plan | None:
+def fused_dense_plan(x: Shape, kernel: Shape, ctx: ForwardContext) -> fused.Plan | None:
     """XLA's products are as fast as a fused kernel, except for a narrow layer's gradient."""
     cpu = ctx.compute.fused_cpu if ctx.train and len(x) == 2 else None
     return fused.Plan(cpu, None, None) if cpu and kernel[1] <= NARROW_DENSE else None
@@ -90,14 +90,14 @@ def convolution(
     batch, size = x[0], (x[1], x[2])
     height, width = output_size(size, (rows, columns), 1, padding)
 
-    def transformed(terms: int, images: int, work_a_value: int) -> int:
+    def transformed(terms: int, images: int, work_per_value: int) -> int:
         """Transforms of images and kernel, and a matrix product for each term."""
         pairs = inputs * filters
-        an_image = pairs + (inputs + filters) * (work_a_value + 2 * MOVE)
-        return terms * (images * an_image + pairs * (rows * columns + 2 * MOVE))
+        per_image = pairs + (inputs + filters) * (work_per_value + 2 * MEMORY_COST)
+        return terms * (images * per_image + pairs * (rows * columns + 2 * MEMORY_COST))
 
     copied = batch * height * width * rows * columns * inputs
-    costs = {Algorithm("patches"): copied * (filters + MOVE)}
+    costs = {Algorithm("patches"): copied * (filters + MEMORY_COST)}
     if max(size) <= MAX_FOURIER_SIDE:
         down, across = fourier.period(size, padding)
         # A kernel of one row or column is transformed along itself alone.
@@ -112,6 +112,10 @@ def convolution(
             tiles = batch * math.ceil(height / tile) * math.ceil(width / tile)
             costs[Algorithm("winograd", tile)] = transformed(points, tiles, points)
     return min(costs, key=costs.__getitem__)
+
+
+def depthwise_by_slices(x: Shape, kernel: Shape, ctx: ForwardContext) -> bool:
+    return _tuned_for_cpu(ctx) and kernel[2:] == (1, x[3]) and max(kernel[:2]) <= MAX_DIRECT_SIDE
 
 
 def pools_within_patches(kernel: Shape, side: int, ctx: ForwardContext) -> bool:

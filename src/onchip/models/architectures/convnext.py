@@ -12,7 +12,7 @@ from onchip.models.initializers import constant, truncated_normal
 from onchip.models.layers import Backbone, Conv, Dense, LayerNorm, require_side, weight
 from onchip.ops.activations import activate
 from onchip.ops.context import ForwardContext
-from onchip.ops.fused import transformer
+from onchip.ops.fused import matmul, transformer
 from onchip.runs.model import ModelCard
 
 PATCH = 4
@@ -73,8 +73,7 @@ class Block(nnx.Module):
             mlp = transformer.BranchWeights._make(own[...] for own in (*named, self.gain))
             tokens = y.reshape(len(y), -1, y.shape[3])
             config = transformer.BranchConfig(cpu, EPSILON, None, tokens.shape[1])
-            # The branch adds its own input, and this block adds the convolution's.
-            return x + (transformer.branch(tokens, mlp, config).reshape(y.shape) - y)
+            return transformer.branch(tokens, mlp, config, x.reshape(tokens.shape)).reshape(x.shape)
         y = project(activate(expand(norm(y, ctx), ctx), "gelu"), ctx)
         return x + y * self.gain[...].astype(x.dtype)
 
@@ -89,10 +88,22 @@ class Stage(nnx.Module):
         self.blocks = nnx.List(Block(width, gain) for _ in range(depth))
 
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
-        entry = (self.conv, self.norm) if self.first else (self.norm, self.conv)
+        entry = (self._downsample, self.norm) if self.first else (self.norm, self._downsample)
         for layer in (*entry, *self.blocks):
             x = layer(x, ctx)
         return x
+
+    def _downsample(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        """The windows do not overlap, so on a CPU their convolution is one matrix product."""
+        conv, side = self.conv, self.conv.stride
+        if not (cpu := ctx.compute.fused_cpu) or self.first:
+            return conv(x, ctx)
+        assert conv.bias is not None
+        batch, rows, columns = len(x), x.shape[1] // side, x.shape[2] // side
+        cut = x[:, : rows * side, : columns * side].reshape(batch, rows, side, columns, -1)
+        patches = cut.swapaxes(2, 3).reshape(batch, rows, columns, -1)
+        kernel = conv.kernel[...].reshape(patches.shape[3], -1)
+        return matmul.dense(patches, kernel, cpu) + conv.bias[...]
 
 
 class ConvNeXt(Backbone):

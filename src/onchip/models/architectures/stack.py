@@ -26,7 +26,7 @@ def _require_up_to(name: str, value: int, most: int) -> None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Weighted:
+class InitOptions:
     kernel_sd: float | None = None
     """Draw the kernel from a truncated normal of this deviation, not from Glorot's uniform."""
     bias: float = 0.0
@@ -42,7 +42,7 @@ class Weighted:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ConvSpec(Weighted):
+class ConvSpec(InitOptions):
     filters: int
     size: int
     stride: int = 1
@@ -50,12 +50,16 @@ class ConvSpec(Weighted):
     activation: Activation = "none"
     pool: int = 1
     """The side of the max pooling that follows the activation."""
+    groups: int = 1
+    """Split the channels into this many separate convolutions. One a channel is depthwise."""
 
     def __post_init__(self) -> None:
         _require_up_to("filters", self.filters, MAX_WIDTH)
         _require_up_to("size", self.size, 31)
         _require_up_to("stride", self.stride, self.size)
         _require_up_to("pool", self.pool, 8)
+        _require_up_to("groups", self.groups, self.filters)
+        require(self.filters % self.groups == 0, "groups", self.groups, "a divisor of filters")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,7 +104,7 @@ class WhitenSpec:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DenseSpec(Weighted):
+class DenseSpec(InitOptions):
     units: int
     activation: Activation = "none"
 
@@ -135,7 +139,7 @@ class GlobalPoolSpec:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     layers: tuple[dict[str, Any], ...]
-    classifier: Weighted = dataclasses.field(default_factory=Weighted)
+    classifier: InitOptions = dataclasses.field(default_factory=InitOptions)
     """The last dense layer, which every stack ends in. Its width comes from the data."""
     views: tuple[Literal["mirror", "shift"], ...] = ()
     """Outside training, average the logits over these variations of each image."""
@@ -171,7 +175,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": jax.nn.gelu,
     "tanh": jax.nn.tanh,
 }
-NEVER_FALLING = {"none", "relu", "elu", "tanh"}
+MONOTONIC = {"none", "relu", "elu", "tanh"}
 """These give the same result after max pooling as before it, on a fraction of the values."""
 
 
@@ -196,7 +200,7 @@ class Stack(nnx.Module):
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         views = [x] if ctx.train else _views(x, self.views)
         # The classifier is linear, so the mean of the views' features gives that of their logits.
-        # The views of an image lie side by side, which keeps them on the device that holds it.
+        # An image's views are adjacent in the batch, which keeps them on the device that holds it.
         x = x if len(views) == 1 else jnp.stack(views, axis=1).reshape(-1, *x.shape[1:])
         for name, spec in self.steps:
             x = _apply(getattr(self, name), spec, x, ctx)
@@ -245,7 +249,7 @@ def _convolve(layer: Conv, spec: ConvSpec, x: jax.Array, ctx: ForwardContext) ->
     activate = ACTIVATIONS[spec.activation]
     if spec.pool == 1:
         return activate(layer(x, ctx))
-    if spec.activation in NEVER_FALLING and spec.stride == 1 and not ctx.compute.plain:
+    if spec.activation in MONOTONIC and spec.stride == spec.groups == 1 and not ctx.compute.plain:
         return activate(layer.pooled(x, spec.pool, ctx))
     return ops.max_pool(activate(layer(x, ctx)), spec.pool, spec.pool, ops.NO_PADDING, ctx)
 
@@ -277,7 +281,7 @@ def _build(spec: Any, shape: Shape, position: int) -> tuple[nnx.Module | None, S
     return _conv(spec, shape, position, **spec.initializers())
 
 
-def _conv(spec: ConvSpec, shape: Shape, position: int, **starts: Any) -> tuple[Conv, Shape]:
+def _conv(spec: ConvSpec, shape: Shape, position: int, **options: Any) -> tuple[Conv, Shape]:
     pad = ((spec.size - 1) // 2, spec.size // 2) if spec.padding == "same" else (0, 0)
     sides = [((side + sum(pad) - spec.size) // spec.stride + 1) // spec.pool for side in shape[:2]]
     if min(sides) < 1:
@@ -286,6 +290,12 @@ def _conv(spec: ConvSpec, shape: Shape, position: int, **starts: Any) -> tuple[C
             f"{shape[0]}x{shape[1]} values and would leave none.",
             "Use a larger --image-size, or a recipe with fewer layers.",
         )
-    size, starts = (spec.size, spec.size), {"bias": None} | starts
-    layer = Conv(shape[2], spec.filters, size, stride=spec.stride, padding=(pad, pad), **starts)
+    if shape[2] % spec.groups:
+        raise InputError(
+            f"Layer {position} has {spec.groups} groups, which do not divide its "
+            f"{shape[2]} input channels.",
+            f"Set groups to a divisor of {shape[2]}.",
+        )
+    size, options = (spec.size, spec.size), {"bias": None, "groups": spec.groups} | options
+    layer = Conv(shape[2], spec.filters, size, stride=spec.stride, padding=(pad, pad), **options)
     return layer, (*sides, spec.filters)

@@ -25,14 +25,14 @@ _MISMATCH = "Check that config.json and model.safetensors belong together."
 
 @dataclasses.dataclass(frozen=True)
 class Naming:
-    """How a library names what onchip's networks hold."""
+    """The mapping from onchip's tensor names to another library's."""
 
     rules: dict[str, str | Callable[[re.Match[str]], str]]
     """Substitutions, applied in order. A result of `a|b` joins two tensors along their outputs."""
     unused: str
     """A pattern for the tensors that play no part in classifying."""
 
-    def theirs(self, name: str) -> list[str]:
+    def source_names(self, name: str) -> list[str]:
         layer, dot, leaf = name.rpartition(".")
         name = layer + dot + _LEAVES.get(leaf, leaf)
         for pattern, replacement in self.rules.items():
@@ -48,7 +48,7 @@ def read(source: ModelFiles, card: ModelCard, naming: Naming) -> Model:
         def load(name: str, shape: tuple[int, ...]) -> np.ndarray:
             if name.endswith(".seen"):
                 return np.ones((), np.float32)
-            names = naming.theirs(name)
+            names = naming.source_names(name)
             part = (*shape[:-1], shape[-1] // len(names))
             parts = [_tensor(source, file, left, theirs, name, part) for theirs in names]
             joined = parts[0] if len(parts) == 1 else np.concatenate(parts, -1)

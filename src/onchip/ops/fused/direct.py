@@ -1,7 +1,7 @@
 """Kernels for a direct convolution, dense or depthwise, with its BatchNorm and activation.
 
-Such layers do little arithmetic for each value, so they are as fast as their passes over memory
-are few. A task works through bands of rows. The forward kernel copies a band with its padding into
+Such layers do little arithmetic for each value, so their time goes into passes over memory.
+A task works through bands of rows. The forward kernel copies a band with its padding into
 scratch memory, convolves it, and finishes the result while it is in cache. The backward kernel
 puts the gradient before the activation there, and takes both of the convolution's gradients from
 it. Sums over pixels come out in parts, which the caller adds in a fixed order.
@@ -143,7 +143,7 @@ def forward(given: Layer, cpu: Cpu, results: tuple[str, ...]) -> Kernel:
     arguments = {"x": given.images, "kernel": given.kernel}
     if "moments" not in results:
         arguments |= dict.fromkeys(("gain", "offset"), (layer.filters,))
-    shapes = {"moments": (bands.parts, 2, layer.filters)}
+    shapes: dict[str, Shape] = {"moments": (bands.parts, 2, layer.filters)}
 
     def work(code: Code, number: Int, buffers: Buffers, memory: Pointer) -> None:
         part, first = bands.task(number)
