@@ -167,7 +167,7 @@ def _torch_step(
     import timm
     import torch
 
-    from benchmarks.contestants.with_torch import configure
+    from benchmarks.frameworks.with_torch import configure
 
     configure()
     memory_format = getattr(torch, layout)
