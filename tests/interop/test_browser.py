@@ -21,7 +21,7 @@ playwright = pytest.importorskip("playwright.sync_api")
 pytestmark = pytest.mark.slow
 
 PAGE = Path(__file__).parents[2] / "examples" / "browser.html"
-NEEDED = ("ort.wasm.min.js", "ort-wasm-simd-threaded.mjs", "ort-wasm-simd-threaded.wasm")
+RUNTIME_FILES = ("ort.wasm.min.js", "ort-wasm-simd-threaded.mjs", "ort-wasm-simd-threaded.wasm")
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def site(tmp_path):
     if packed.returncode:
         pytest.skip("npm could not download onnxruntime-web")
     (package := tmp_path / "node_modules" / "onnxruntime-web").mkdir(parents=True)
-    members = [f"package/dist/{name}" for name in NEEDED]
+    members = [f"package/dist/{name}" for name in RUNTIME_FILES]
     archive = tmp_path / packed.stdout.strip()
     subprocess.run(
         ["tar", "xzf", archive, "--strip-components=1", *members], cwd=package, check=True

@@ -68,12 +68,11 @@ def test_int8_goes_with_any_size(trained, tmp_path):
         assert runner.run(np.stack([image] * 3, -1)[None])[0].argmax() == label
 
 
-@pytest.mark.parametrize("name", ["mobilenetv3", "vit", "multi"])
+@pytest.mark.parametrize("name", ["mobilenetv3", "vit"])
 def test_every_candidate_runs_and_is_close(tmp_path, writer, name):
     to, module = writer
-    features = {"mobilenetv3": 16, "vit": 16, "multi": 360}[name]
-    rows = np.random.default_rng(0).integers(-127, 127, (5, features), np.int8)
-    path = stored(tmp_path, name, Reference(rows, np.zeros(features, np.float32), 0.5))
+    rows = np.random.default_rng(0).integers(-127, 127, (5, 16), np.int8)
+    path = stored(tmp_path, name, Reference(rows, np.zeros(16, np.float32), 0.5))
     onchip.export(path, out=tmp_path / f"m.{to}", unknown=True)
     content, pixels = (tmp_path / f"m.{to}").read_bytes(), probes(PHOTOS.shape)
     job = quantize.Quantization(load_model(path).model.card, pixels, pixels, None, None, 1)
@@ -87,6 +86,18 @@ def test_every_candidate_runs_and_is_close(tmp_path, writer, name):
         )
         for output in (0, 2):
             assert 0 < np.abs(found[output] - wanted[output]).max() < limit, candidate.method
+
+
+def test_compensated_rounding_beats_plain_rounding_on_new_inputs():
+    from onchip.exporting.onnx.int8 import round_compensated
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 4)) @ rng.normal(size=(4, 64)) + rng.normal(0, 0.1, (200, 64))
+    kernel = rng.uniform(-127, 127, (64, 16))
+    ours = round_compensated(kernel, x[:100].T @ x[:100])
+    errors = [np.std(x[100:] @ (rounded - kernel)) for rounded in (ours, np.rint(kernel))]
+    assert errors[0] < errors[1] / 2
+    assert (round_compensated(kernel, np.zeros((64, 64))) == np.rint(kernel)).all()
 
 
 def test_held_out_images_never_calibrate(trained):

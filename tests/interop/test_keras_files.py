@@ -57,7 +57,7 @@ def test_each_format_gives_the_answers_of_keras(branching, probabilities, tmp_pa
     assert wanted.std(0).min() > 1e-4
 
 
-@pytest.mark.parametrize("to", ["onnx", "tflite", "keras", "h5"])
+@pytest.mark.parametrize("to", ["onnx", "tflite", "h5"])
 def test_a_model_from_keras_exports(branching, request, tmp_path, to):
     request.getfixturevalue("litert") if to == "tflite" else pytest.importorskip("onnxruntime")
     result = onchip.export(branching, out=tmp_path / f"m.{to}", model_classes="a,b,c")

@@ -17,7 +17,7 @@ from onchip.tasks import task_of
 
 INPUT, UNKNOWN, DISTANCE = "pixels", "unknown", "distance"
 OUTPUT_SCOPE = "onchip_outputs"
-"""The JAX name scope of all that follows the logits, which is never quantised."""
+"""The JAX name scope of all that follows the logits. It gets no integer arithmetic."""
 
 Function = Callable[[Variables, jax.Array], dict[str, jax.Array]]
 T = TypeVar("T")

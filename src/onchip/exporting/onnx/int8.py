@@ -20,7 +20,8 @@ from onchip.exporting.quantize import Candidate, Quantization
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
 BETWEEN_LAYERS = ("Add", "Relu", "Clip", "MaxPool", "Concat")
-RANKING_IMAGES = 4
+PROBED_AT_ONCE = 4
+MAX_COMPENSATED_INPUTS = 4096
 CPU = ["CPUExecutionProvider"]
 
 
@@ -33,20 +34,20 @@ def candidates(content: bytes, job: Quantization) -> Iterator[Candidate]:
         static = convolutions > sum(sizes.values()) / 4
         model = _fold(content, path) if convolutions else model
         sizes = _sizes(model)
-        ranked = _by_sensitivity(model, job.calibration[:RANKING_IMAGES])
-        for count in (
-            dict.fromkeys(int(s * len(ranked)) for s in quantize.FLOAT_LAYER_SHARES)
-            if ranked
-            else ()
-        ):
+        large = quantize.large_layers(sizes, quantize.FLOAT16_SHARES[0])
+        ranked = _by_sensitivity(model, job.calibration)
+        counts = {int(share * len(ranked)) for share in quantize.FLOAT_LAYER_SHARES if ranked}
+        for count in sorted(counts):
             with _no_logging():
                 _quantize(model, path, ranked[:count], job.calibration if static else None)
-            large = quantize.large_layers(sizes, quantize.FLOAT16_SHARES[0])
-            made = _compress_weights(onnx.load(path), large)
+            made = _compress_weights(onnx.load(path), large, {})
             yield Candidate.integer(made, len(ranked) - count, len(sizes), static)
+    moments = _second_moments(model, large, job.calibration)
     for share in quantize.FLOAT16_SHARES:
         large = quantize.large_layers(sizes, share)
-        yield Candidate.weights_only(_compress_weights(_copy(model), large), len(large), len(sizes))
+        yield Candidate.weights_only(
+            _compress_weights(_copy(model), large, moments), len(large), len(sizes)
+        )
 
 
 def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -55,7 +56,7 @@ def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
 
 @contextlib.contextmanager
 def _no_logging() -> Iterator[None]:
-    """The quantiser logs advice to the root logger, and would give that a handler for good."""
+    """The quantiser logs advice to the root logger, which would then add a handler to itself."""
     root, handler = logging.getLogger(), logging.NullHandler()
     root.addHandler(handler)
     try:
@@ -97,20 +98,65 @@ def _quantize(
     )
 
 
-def _by_sensitivity(model: onnx.ModelProto, pixels: np.ndarray) -> list[str]:
-    """The layers, first those whose input has the widest range for its usual channel's spread."""
-    layers = [layer for layer in _layers(model) if not layer.name.startswith(OUTPUT_SCOPE)]
+def _inputs_of(
+    model: onnx.ModelProto, layers: list[Any], pixels: np.ndarray
+) -> Iterator[dict[str, np.ndarray]]:
+    """For a few images at a time, each layer's input as (positions, channels)."""
+    if not layers:
+        return
     probe, names = _copy(model), list(dict.fromkeys(layer.input[0] for layer in layers))
     for name in names:
         probe.graph.output.add(name=name)
     session = onnxruntime.InferenceSession(probe.SerializeToString(), providers=CPU)
-    inputs = dict(zip(names, session.run(names, {INPUT: pixels.astype(np.float32)}), strict=False))
+    for start in range(0, len(pixels), PROBED_AT_ONCE):
+        batch = pixels[start : start + PROBED_AT_ONCE].astype(np.float32)
+        values = dict(zip(names, session.run(names, {INPUT: batch}), strict=True))
+        moved = (
+            np.moveaxis(values[n.input[0]], 1 if n.op_type == "Conv" else -1, -1) for n in layers
+        )
+        yield {n.name: x.reshape(-1, x.shape[-1]) for n, x in zip(layers, moved, strict=True)}
 
-    def spread_per_range(layer: Any) -> float:
-        x = np.moveaxis(inputs[layer.input[0]], 1 if layer.op_type == "Conv" else -1, -1)
-        return float(x.reshape(-1, x.shape[-1]).std(0).mean() / max(np.ptp(x), 1e-30))
 
-    return [layer.name for layer in sorted(layers, key=spread_per_range)]
+def _by_sensitivity(model: onnx.ModelProto, pixels: np.ndarray) -> list[str]:
+    """The layers, first those whose input has the widest range for its channels' usual spread."""
+    layers = [layer for layer in _layers(model) if not layer.name.startswith(OUTPUT_SCOPE)]
+    inputs = next(_inputs_of(model, layers, pixels), {})
+    return sorted(inputs, key=lambda n: inputs[n].std(0).mean() / max(np.ptp(inputs[n]), 1e-30))
+
+
+def _second_moments(
+    model: onnx.ModelProto, names: set[str], pixels: np.ndarray
+) -> dict[str, np.ndarray]:
+    """`x.T @ x` of the input of each layer in `names` that is dense or a 1x1 convolution."""
+    shapes = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
+
+    def suits(layer: Any) -> bool:
+        shape, convolution = shapes[layer.input[1]], layer.op_type == "Conv"
+        grouped = any(a.name == "group" and a.i > 1 for a in layer.attribute)
+        dense = not grouped and shape[2:] == ((1, 1) if convolution else ())
+        return layer.name in names and dense and shape[convolution] <= MAX_COMPENSATED_INPUTS
+
+    moments: dict[str, Any] = {}
+    for inputs in _inputs_of(model, list(filter(suits, _layers(model))), pixels):
+        for name, x in inputs.items():
+            moments[name] = moments.get(name, 0) + x.T @ x
+    return moments
+
+
+def round_compensated(kernel: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Round an (inputs, outputs) kernel row by row, and let later rows make up for each error.
+
+    This is GPTQ (Frantar et al., 2022). It works because a layer's inputs are correlated.
+    """
+    damping = (0.05 * np.diag(moments).mean() + 1e-30) * np.eye(len(moments))
+    upper = np.linalg.cholesky(np.linalg.inv(moments + damping)).T
+    shares = (upper / np.diag(upper)[:, None]).T.astype(np.float32)
+    rounded, errors = np.empty(kernel.shape, np.int8), np.empty(kernel.shape, np.float32)
+    for row in range(len(kernel)):
+        wanted = kernel[row] - shares[row, :row] @ errors[:row]
+        rounded[row] = np.clip(np.rint(wanted), -127, 127)
+        errors[row] = wanted - rounded[row]
+    return rounded
 
 
 def _fold(content: bytes, path: Path) -> onnx.ModelProto:
@@ -141,7 +187,9 @@ def _sizes(model: onnx.ModelProto) -> dict[str, int]:
     return {layer.name: sizes[layer.input[1]] for layer in _layers(model)}
 
 
-def _compress_weights(model: onnx.ModelProto, large: set[str]) -> bytes:
+def _compress_weights(
+    model: onnx.ModelProto, large: set[str], moments: dict[str, np.ndarray]
+) -> bytes:
     """Store the kernels of float layers as int8 if they are in `large`, and otherwise as float16.
 
     A runtime computes Cast and Mul once, when it loads the file. It would run DequantizeLinear for
@@ -153,11 +201,16 @@ def _compress_weights(model: onnx.ModelProto, large: set[str]) -> bytes:
         kernel = numpy_helper.to_array(constants[name])
         inputs = tuple(range(1, kernel.ndim)) if layer.op_type == "Conv" else -2
         step = np.maximum(np.abs(kernel).max(inputs, keepdims=True), 1e-30) / np.float32(127)
-        stored = (
-            np.rint(kernel / step).astype(np.int8)
-            if layer.name in large
-            else (kernel / step).astype(np.float16)
-        )
+        if layer.name not in large:
+            stored = (kernel / step).astype(np.float16)
+        elif layer.name not in moments:
+            stored = np.rint(kernel / step).astype(np.int8)
+        elif layer.op_type == "Conv":
+            stored = round_compensated((kernel / step)[:, :, 0, 0].T, moments[layer.name]).T[
+                ..., None, None
+            ]
+        else:
+            stored = round_compensated(kernel / step, moments[layer.name])
         constants[name].CopyFrom(numpy_helper.from_array(stored, f"{name}_stored"))
         graph.initializer.append(numpy_helper.from_array(step, f"{name}_step"))
         cast = helper.make_node(
