@@ -36,6 +36,6 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    # Leave by an exception, so that the contestants' processes are ended too.
+    # Leave by an exception, so that the frameworks' processes are ended too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     sys.exit(main())

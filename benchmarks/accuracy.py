@@ -150,7 +150,7 @@ def _scaled(data: Path, _: float, options: argparse.Namespace, report: Report) -
             Worker(f"keras:{backend}", "fashion-cnn", "cpu", batch, {})
         ) as peer:
             startup = peer.answer(PEER_LIMIT)["ready_s"]
-            rate = max(peer.turn(1, PEER_LIMIT) for _ in range(2))
+            rate = max(peer.measure(1, PEER_LIMIT) for _ in range(2))
         attempts.append(Attempt(startup + (images - batch) / rate, None, True))
     report.note(
         f"Keras was not run to the end: its time is its start-up and {options.keras_epochs:g} "

@@ -70,7 +70,7 @@ def _loss(options: argparse.Namespace, report: Report, scratch: Path) -> None:
     arguments = {"folder": scratch, "name": options.resnet, "device": options.device}
     arguments["batch"] = LOSS_BATCH
     theirs, reordered = np.array(call("torch_runs.resnet_losses", arguments).result)
-    ours = np.array(call("onchip_runs.resnet_losses", arguments, **_SHARING).result)
+    ours = np.array(call("with_onchip.resnet_losses", arguments, **_SHARING).result)
     gap, noise = np.abs(ours / theirs - 1), np.abs(reordered / theirs - 1)
     cells = {
         "model": f"{options.resnet}, {steps} steps in float32",
@@ -104,7 +104,7 @@ def _overfit(recipe: str, options: argparse.Namespace, report: Report, scratch: 
         "training accuracy": f"{last['accuracy']:.0%}",
         "saved model on the same images": f"{record['result']['accuracy']:.0%}",
         "images/s": f"{record['timing']['images_per_s']:,.1f}",
-        "target": verdict("all learnt", last["accuracy"] == 1),
+        "target": verdict("all correct", last["accuracy"] == 1),
     }
     report.add(
         "Overfitting a small set", cells, {"rows": trained.rows, "receipt": record["receipt"]}

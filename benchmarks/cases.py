@@ -1,6 +1,7 @@
-"""The models that are timed, and the inputs that every contestant gets for them."""
+"""The models that are timed, and the inputs that every framework gets for them."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -18,25 +19,34 @@ AGREEMENT_RATE = 0.001
 class Case:
     recipe: str
     architecture: str | None = None
-    """In place of the recipe's."""
+    """In place of the recipe's model."""
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
     shape: tuple[int, int, int]
     classes: int
     batch: dict[str, int]
     """By device. A case runs by default on the devices that it has a batch for."""
     training: bool = True
     cpu_target: float | None = None
-    """The least that onchip aims for, as a multiple of PyTorch's speed on a CPU."""
+    """The least that onchip aims for, as a multiple of PyTorch's or ONNX Runtime's CPU speed."""
 
     @property
     def small(self) -> bool:
-        return self.classes <= 10
+        """Whether it is a stack of layers, which Keras is timed on too."""
+        return self.classes <= 10 and not self.architecture
 
     def settings(self, batch: int | None = None, device: str = "cpu") -> Recipe:
         """The recipe without augmentation, which the peers would leave to their loaders."""
-        flags = TrainConfig(batch_size=batch, augment="none")
+        flags = TrainConfig(
+            batch_size=batch, augment="none", fine_tune=self.recipe == "finetune" or None
+        )
         recipe = resolve.apply_config(load.load(self.recipe), flags, device)
-        model = ModelChoice(architecture=self.architecture) if self.architecture else recipe.model
-        return dataclasses.replace(recipe, model=model)
+        if self.architecture:
+            recipe = dataclasses.replace(
+                recipe,
+                model=ModelChoice(architecture=self.architecture, options=self.options),
+                input=dataclasses.replace(recipe.input, size=self.shape[0]),
+            )
+        return dataclasses.replace(recipe, phase=recipe.phase[-1:])
 
     def examples(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Random uint8 pixels, and labels."""
@@ -57,6 +67,16 @@ def _grey(recipe: str, cpu: int, gpu: int, target: float) -> Case:
 
 _RESNET = Case(recipe="imagenet-resnet50", shape=PHOTO, classes=1000, batch={"gpu": 128})
 _RESNET18 = dataclasses.replace(_RESNET, architecture="resnet18", cpu_target=1.2)
+_DINOV2 = Case(
+    recipe="finetune",
+    architecture="vit",
+    options={"patch": 14, "grid": 37, "layer_scale": 1.0, "pool": "token+mean"},
+    shape=(140, 140, 3),
+    classes=10,
+    batch={"cpu": 8},
+    training=False,
+    cpu_target=1.3,
+)
 
 CASES = {
     "mnist-mlp": _grey("mnist-mlp", 128, 128, 2),
@@ -72,6 +92,10 @@ CASES = {
         _RESNET18, batch={"cpu": 8, "gpu": 32}, training=False
     ),
     "resnet50": _RESNET,
+    "dinov2-140": _DINOV2,
+    "dinov2-224": dataclasses.replace(_DINOV2, shape=PHOTO),
+    "dinov2-single": dataclasses.replace(_DINOV2, batch={"cpu": 1}, cpu_target=1.0),
+    "dinov2-finetune": dataclasses.replace(_DINOV2, batch={"cpu": 16}, training=True),
     "inception-v3": Case(
         recipe="imagenet-inception-v3",
         shape=(299, 299, 3),

@@ -1,4 +1,4 @@
-"""Accuracy and time on a set of photos, against fastai and Keras on the same split."""
+"""Accuracy and time on a set of photos, against PyTorch, fastai and Keras on the same split."""
 
 import argparse
 import functools
@@ -40,14 +40,37 @@ def run(options: argparse.Namespace, report: Report) -> None:
             report.attempt(name, needs, functools.partial(measure, options, report, Path(scratch)))
 
 
-def _finetune(options: argparse.Namespace, report: Report, scratch: Path) -> None:
-    folder = datasets.as_folders(options.data, scratch / "photos")
-    for name in (load.load("finetune").model.pretrained, f"timm/{FASTAI_MODEL}"):
+def _linear(options: argparse.Namespace, report: Report, scratch: Path) -> None:
+    folder, recipe = datasets.as_folders(options.data, scratch / "photos"), load.load("finetune")
+    _download(recipe.model.pretrained)
+    cache = str(scratch / "cache")
+    first, second = (train(folder, "--device", "cpu", ONCHIP_CACHE=cache) for _ in range(2))
+    arguments = {"folder": folder, "name": recipe.model.pretrained, "side": recipe.input.cpu_size}
+    theirs = call("linear_probe.fit", arguments, HF_HUB_OFFLINE="1")
+    importing = theirs.seconds - theirs.result["seconds_after_imports"]
+    report.note(f"The PyTorch script spent {importing:.1f} s of its time on imports and exit.")
+    for name, ours, target in (
+        ("first run", first, verdict("1.5x", theirs.seconds >= 1.5 * first.process.seconds)),
+        ("second run", second, verdict("5 s", second.process.seconds <= 5)),
+    ):
+        names = name, "a PyTorch script on the same features"
+        accuracies = ours.record["result"]["accuracy"], theirs.result["accuracy"]
+        seconds = ours.process.seconds, theirs.seconds
+        _add(report, options.data, ours.record["data"]["test"], names, accuracies, seconds, target)
+
+
+def _download(*names: str) -> None:
+    for name in names:
         for file in ("config.json", "model.safetensors"):
             ModelFiles(name).file(file)
+
+
+def _finetune(options: argparse.Namespace, report: Report, scratch: Path) -> None:
+    folder = datasets.as_folders(options.data, scratch / "photos")
+    _download(load.load("finetune").model.pretrained, f"timm/{FASTAI_MODEL}")
     ours = train(folder, "--device", "cpu", ONCHIP_CACHE=str(scratch / "cache"))
     arguments = {"folder": folder, "model": FASTAI_MODEL, "epochs": options.fastai_epochs}
-    theirs = call("fastai_runs.fine_tune", arguments, HF_HUB_OFFLINE="1")
+    theirs = call("with_fastai.fine_tune", arguments, HF_HUB_OFFLINE="1")
     accuracies = ours.record["result"]["accuracy"], theirs.result
     seconds = ours.process.seconds, theirs.seconds
     met = accuracies[0] > accuracies[1] and seconds[0] <= seconds[1] / 3
@@ -63,7 +86,7 @@ def _cnn(options: argparse.Namespace, report: Report, scratch: Path) -> None:
     for seed in range(options.cnn_seeds):
         ours = train(folder, *flags, "--seed", seed, ONCHIP_CACHE=str(scratch / f"cache{seed}"))
         arguments = {"folder": folder, "epochs": options.cnn_epochs, "seed": seed}
-        theirs = call("keras_runs.photos_cnn", arguments, KERAS_BACKEND="torch")
+        theirs = call("with_keras.photos_cnn", arguments, KERAS_BACKEND="torch")
         scores.append((ours.record["result"]["accuracy"], theirs.result))
         times.append((ours.process.seconds, theirs.seconds))
         waiting, steps = (ours.record["timing"][f"{part}_s"] for part in ("waiting", "steps"))
@@ -91,12 +114,16 @@ def _add(
     target: str,
 ) -> None:
     own, other = (
-        f"{name}: {accuracy:.1%} in {time:,.0f} s"
+        f"{name}: {accuracy:.1%} in {time:,.1f} s"
         for name, accuracy, time in zip(names, accuracies, seconds, strict=True)
     )
     cells = {"data (test images)": f"{Path(data).name} ({count:,})", "onchip": own, "peer": other}
     cells |= {"speed": f"{seconds[1] / seconds[0]:.1f}x", "target": target}
-    report.add(TABLE, cells, {"contestants": names, "accuracy": accuracies, "seconds": seconds})
+    report.add(TABLE, cells, {"frameworks": names, "accuracy": accuracies, "seconds": seconds})
 
 
-PARTS = {"finetune": (_finetune, ["fastai", "timm"]), "cnn": (_cnn, ["keras", "torch"])}
+PARTS = {
+    "linear": (_linear, ["torchvision", "transformers"]),
+    "finetune": (_finetune, ["fastai", "timm"]),
+    "cnn": (_cnn, ["keras", "torch"]),
+}

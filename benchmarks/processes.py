@@ -1,4 +1,4 @@
-"""Start, time and end the contestants' processes."""
+"""Start, time and end the frameworks' processes."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ LIMIT_SECONDS = 3600
 
 
 class Failed(Exception):
-    """A contestant gave no figure. The message says why."""
+    """A framework gave no figure. The message says why."""
 
 
 def missing(*libraries: str) -> list[str]:
@@ -46,7 +46,7 @@ def end(process: subprocess.Popen) -> None:
     process.wait()
 
 
-def last_words(errors: bytes, status: int) -> str:
+def describe_exit(errors: bytes, status: int) -> str:
     lines = errors.decode(errors="replace").strip().splitlines()
     return f"it ended with status {status}: {' '.join(' '.join(lines[-8:]).split())[-700:]}"
 
@@ -84,7 +84,7 @@ def python(*arguments: object, **settings: str) -> Finished:
         output.seek(0)
         errors.seek(0)
         if process.returncode:
-            raise Failed(last_words(errors.read(), process.returncode))
+            raise Failed(describe_exit(errors.read(), process.returncode))
         return Finished(started, seconds, peak, output.read().decode(errors="replace"))
 
 
@@ -99,7 +99,7 @@ def _wait(process: subprocess.Popen) -> int | None:
 
 
 def call(task: str, arguments: dict[str, Any], **settings: str) -> Finished:
-    """Run `module.function` of the contestants in a process of its own."""
+    """Run `module.function` of the frameworks in a process of its own."""
     return python("-m", "benchmarks.task", task, json.dumps(arguments, default=str), **settings)
 
 

@@ -17,7 +17,12 @@ _CONTAINERS = ("call", "while", "conditional")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", choices=CASES)
+    parser.add_argument(
+        "model",
+        choices=[
+            name for name, case in CASES.items() if case.training or case.architecture != "vit"
+        ],
+    )
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--top", type=int, default=15, help="single operations to list")
@@ -27,7 +32,7 @@ def run(options: argparse.Namespace, report: Report) -> None:
     keep_large_blocks()
     import jax
 
-    from benchmarks.contestants.with_onchip import prepare
+    from benchmarks.frameworks.with_onchip import prepare
 
     case = CASES[options.model]
     batch = options.batch_size or case.batch.get("cpu", 8)

@@ -20,7 +20,18 @@ from onchip.core.files import write_whole
 from onchip.hardware import host
 
 FORMAT = 1
-LIBRARIES = ("jax", "flax", "optax", "torch", "torchvision", "timm", "keras", "fastai")
+LIBRARIES = (
+    "jax",
+    "flax",
+    "optax",
+    "torch",
+    "torchvision",
+    "timm",
+    "transformers",
+    "keras",
+    "fastai",
+    "onnxruntime",
+)
 
 
 class Report:

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, report: Report) -> None:
     report.note(
         f"Speeds are medians of {options.rounds} alternating rounds of {options.seconds:g} s, "
-        "with each contestant in its own process. HTTP clients share the cores with the server."
+        "with each framework in its own process. HTTP clients share the cores with the server."
     )
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.parts:
@@ -78,7 +78,7 @@ def _export(options: argparse.Namespace, scratch: Path) -> str:
 def _alternate(rounds: int, measures: dict[str, Callable[[], float]]) -> dict[str, float]:
     found: dict[str, list[float]] = {name: [] for name in measures}
     for _, name in itertools.product(range(rounds), measures):
-        time.sleep(0.1)  # The previous contestant's threads may still be spinning.
+        time.sleep(0.1)  # The previous framework's threads may still be spinning.
         found[name].append(measures[name]())
     return {name: statistics.median(values) for name, values in found.items()}
 
@@ -90,7 +90,7 @@ def _process() -> ProcessPoolExecutor:
 @functools.cache
 def _model(path: str, peer: bool) -> Any:
     if peer:
-        from benchmarks.contestants.onnx_serving import Model
+        from benchmarks.frameworks.onnx_serving import Model
 
         return Model(path)
     return onchip.load(path, device="cpu")
@@ -174,7 +174,7 @@ def _rate(address: str, body: bytes, clients: int, seconds: float) -> float:
 
 def _http(options: argparse.Namespace, report: Report, scratch: Path) -> None:
     body, exported = _jpeg(_photo(options)), _export(options, scratch)
-    peer = "benchmarks.contestants.onnx_serving", exported
+    peer = "benchmarks.frameworks.onnx_serving", exported
     with contextlib.ExitStack() as servers:
         addresses = {
             "onchip": servers.enter_context(_onchip_server(options))[0],

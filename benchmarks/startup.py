@@ -57,7 +57,7 @@ def _mlp(options: argparse.Namespace, report: Report, scratch: Path) -> None:
     cold, warm, peer = train(data, *flags, ONCHIP_CACHE=cache).process, [], []
     for _ in range(options.rounds):
         warm.append(train(data, *flags, ONCHIP_CACHE=cache).process)
-        peer.append(call("keras_runs.mlp", {"data": data}, KERAS_BACKEND="jax"))
+        peer.append(call("with_keras.mlp", {"data": data}, KERAS_BACKEND="jax"))
     keras = min(peer, key=lambda process: process.seconds)
     for name, ours in ("cold", cold), ("warm", min(warm, key=lambda process: process.seconds)):
         peaks = [process.peak_bytes for process in (ours, keras)]

@@ -1,4 +1,4 @@
-"""Steady images a second of onchip's step, against the same model in PyTorch and Keras."""
+"""Steady images/s of onchip's step, against the same model in other frameworks."""
 
 import argparse
 import contextlib
@@ -12,10 +12,10 @@ from benchmarks.report import Report, verdict
 from benchmarks.worker import Worker
 
 DEVICES = ("cpu", "gpu")
-PEERS = {"torch": "PyTorch", "keras": "Keras"}
-HOPELESS = 0.6
-"""A variant under this share of the best of its library takes no further turns."""
-TURN_LIMIT = 120
+PEERS = {"torch": "PyTorch", "keras": "Keras", "onnx": "ONNX Runtime"}
+DROP_BELOW = 0.6
+"""A variant under this share of the best of its library takes no further rounds."""
+ROUND_LIMIT = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--batch-size", type=int, help="in place of each model's own")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.6, help="the length of a turn")
+    parser.add_argument("--seconds", type=float, default=0.6, help="the length of a round")
     parser.add_argument("--limit", type=float, default=200, help="seconds to compile a model in")
     parser.add_argument(
         "--together",
@@ -33,15 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def contestants(case: Case, device: str) -> list[str]:
+def frameworks(case: Case, device: str) -> list[str]:
     if device == "gpu":
         return ["onchip", "torch:eager", "torch:compiled", *["torch:graphed"] * case.small]
+    if case.architecture == "vit":
+        return ["onchip", "torch:nchw", *["onnx:runtime"] * (not case.training)]
     keras = ["keras:jax", "keras:torch"] * case.small
     return ["onchip", "torch:nchw", "torch:channels-last", *keras]
 
 
-class Heat:
-    """The contestants on one model. They start compiling at once."""
+class Comparison:
+    """The frameworks on one model. They start compiling at once."""
 
     def __init__(
         self, model: str, options: argparse.Namespace, report: Report, settings: dict[str, str]
@@ -52,16 +54,17 @@ class Heat:
         self.deadline = time.monotonic() + options.limit
         self.workers = {
             name: Worker(name, model, options.device, self.batch, settings)
-            for name in contestants(case, options.device)
-            if self._takes_part(name, case)
+            for name in frameworks(case, options.device)
+            if self._is_available(name, case)
         }
         self.results: dict[str, dict[str, Any]] = {}
 
-    def _takes_part(self, name: str, case: Case) -> bool:
+    def _is_available(self, name: str, case: Case) -> bool:
         library, _, variant = name.partition(":")
         if library != "onchip" and library not in self.options.peers:
             return False
         extra = [variant] if library == "keras" else ["torchvision"] * (not case.small)
+        extra += ["timm"] * (case.architecture == "vit") + ["onnxruntime"] * (library == "onnx")
         if library != "onchip" and (absent := missing(library, *extra)):
             self.report.note(f"{name} was left out, because {absent[0]} is not installed.")
             return False
@@ -71,27 +74,27 @@ class Heat:
         everyone = all(worker.has_answered() for worker in self.workers.values())
         return everyone or time.monotonic() > self.deadline
 
-    def race(self) -> None:
+    def measure(self) -> None:
         for name, worker in list(self.workers.items()):
-            with self._or_out(name):
+            with self._dropped_on_failure(name):
                 self.results[name] = worker.answer(0.1) | {"images_per_s": []}
         for _ in range(self.options.rounds):
             for name, worker in list(self.workers.items()):
-                with self._or_out(name):
-                    rate = worker.turn(self.options.seconds, TURN_LIMIT)
+                with self._dropped_on_failure(name):
+                    rate = worker.measure(self.options.seconds, ROUND_LIMIT)
                     self.results[name]["images_per_s"].append(rate)
             rates = self.rates()
             for name in list(self.workers):
-                if rates[name] < HOPELESS * _best(rates, name.partition(":")[0])[0]:
+                if rates[name] < DROP_BELOW * _best(rates, name.partition(":")[0])[0]:
                     self.workers.pop(name).close()
 
     def rates(self) -> dict[str, float]:
-        """The best turn of each: whatever else the machine does can only slow a turn."""
+        """The best round of each: whatever else the machine does can only slow a round."""
         turns = {name: result["images_per_s"] for name, result in self.results.items()}
         return {name: max(rates) for name, rates in turns.items() if rates}
 
     @contextlib.contextmanager
-    def _or_out(self, name: str):
+    def _dropped_on_failure(self, name: str):
         try:
             yield
         except Failed as failure:
@@ -109,22 +112,22 @@ def run(options: argparse.Namespace, report: Report) -> None:
     if on_gpu:
         waiting.sort(key=lambda model: model not in ("inception-v3", "resnet50"))
     report.note(
-        f"Each figure is the best of {options.rounds} alternating turns on random images, "
+        f"Each figure is the best of {options.rounds} alternating rounds on random images, "
         "without augmentation. A ratio above 1 means that onchip is faster."
     )
-    heats: list[Heat] = []
+    comparisons: list[Comparison] = []
     with contextlib.ExitStack() as stack:
         settings = _sharing_a_gpu(stack) if on_gpu else {"JAX_PLATFORMS": "cpu"}
-        while waiting or heats:
-            while waiting and len(heats) < (options.together or (4 if on_gpu else 1)):
-                heats.append(Heat(waiting.pop(0), options, report, settings))
-                stack.callback(heats[-1].close)
-            if not (ready := next(filter(Heat.is_ready, heats), None)):
+        while waiting or comparisons:
+            while waiting and len(comparisons) < (options.together or (4 if on_gpu else 1)):
+                comparisons.append(Comparison(waiting.pop(0), options, report, settings))
+                stack.callback(comparisons[-1].close)
+            if not (ready := next(filter(Comparison.is_ready, comparisons), None)):
                 time.sleep(0.2)
                 continue
-            heats.remove(ready)
-            _race_alone(ready, heats)
-            measured = {"model": ready.model, "batch": ready.batch, "contestants": ready.results}
+            comparisons.remove(ready)
+            _measure_alone(ready, comparisons)
+            measured = {"model": ready.model, "batch": ready.batch, "frameworks": ready.results}
             report.add(f"Step speed on the {options.device.upper()}", _cells(ready), measured)
 
 
@@ -138,15 +141,15 @@ def _sharing_a_gpu(stack: contextlib.ExitStack) -> dict[str, str]:
     }
 
 
-def _race_alone(heat: Heat, others: list[Heat]) -> None:
-    """Those who are still compiling are paused meanwhile, and get the time back."""
+def _measure_alone(comparison: Comparison, others: list[Comparison]) -> None:
+    """Workers that are still compiling are paused meanwhile, and their deadlines extended."""
     started = time.monotonic()
-    bystanders = [worker for other in others for worker in other.workers.values()]
-    for worker in bystanders:
+    compiling = [worker for other in others for worker in other.workers.values()]
+    for worker in compiling:
         worker.pause(True)
-    heat.race()
-    heat.close()
-    for worker in bystanders:
+    comparison.measure()
+    comparison.close()
+    for worker in compiling:
         worker.pause(False)
     for other in others:
         other.deadline += time.monotonic() - started
@@ -157,13 +160,13 @@ def _best(rates: dict[str, float], library: str) -> tuple[float, str]:
     return max(own, default=(0.0, ""))
 
 
-def _cells(heat: Heat) -> dict[str, str]:
-    rates, on_gpu = heat.rates(), heat.options.device == "gpu"
-    cells = {"model (batch)": f"{heat.model} ({heat.batch:,})"}
+def _cells(comparison: Comparison) -> dict[str, str]:
+    rates, on_gpu = comparison.rates(), comparison.options.device == "gpu"
+    cells = {"model (batch)": f"{comparison.model} ({comparison.batch:,})"}
     if not (ours := rates.get("onchip")):
         return cells | {"onchip, images/s": "failed"}
     cells["onchip, images/s"] = f"{ours:,.{0 if ours > 100 else 1}f}"
-    facts = heat.results["onchip"]
+    facts = comparison.results["onchip"]
     flops, peak = ours * facts["flops_per_image"], facts["peak_flops"]
     cells |= {"of peak": f"{flops / peak:.1%}"} if peak else {"GFLOP/s": f"{flops / 1e9:,.0f}"}
     if on_gpu:
@@ -173,13 +176,13 @@ def _cells(heat: Heat) -> dict[str, str]:
         for library, title in PEERS.items():
             rate, name = _best(rates, library)
             cells[f"to {title}"] = f"{ours / rate:.2f}x ({name.partition(':')[2]})" if rate else ""
-    return cells | {"target": _target(heat.model, rates, on_gpu)}
+    return cells | {"target": _target(comparison.model, rates, on_gpu)}
 
 
 def _target(model: str, rates: dict[str, float], on_gpu: bool) -> str:
     case, ours, (best, _) = CASES[model], rates["onchip"], _best(rates, "torch")
     if not on_gpu:
-        wanted = case.cpu_target
+        wanted, best = case.cpu_target, max(best, _best(rates, "onnx")[0])
         return verdict(f"{wanted:g}x", ours >= wanted * best) if wanted and best else ""
     if not {"torch:eager", "torch:compiled"} <= rates.keys():
         return ""

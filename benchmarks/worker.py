@@ -1,4 +1,4 @@
-"""One contestant on one model, in a process that takes a timed turn whenever it is asked to."""
+"""One framework on one model, in a process that times a round whenever it is asked to."""
 
 import contextlib
 import importlib
@@ -16,22 +16,22 @@ from typing import Any
 import psutil
 
 from benchmarks.cases import CASES
-from benchmarks.processes import Failed, end, environment, last_words
+from benchmarks.processes import Failed, describe_exit, end, environment
 from onchip.core.allocator import keep_large_blocks
 
 WARM_UP = {"cpu": 1, "gpu": 4}
 """torch.compile records its CUDA graphs on a later call than the first."""
-FAULTING, RETRIES = 0.2, 4
-"""A turn with this share in the kernel was still growing the heap, and is not yet steady."""
+MAX_KERNEL_SHARE, RETRIES = 0.2, 4
+"""A round with this share in the kernel was still growing the heap, and is not yet steady."""
 
 
 class Worker:
-    """The parent's end. `contestant` is a library, or `library:variant`."""
+    """Starts and controls the process. `framework` is a library, or `library:variant`."""
 
     def __init__(
-        self, contestant: str, model: str, device: str, batch: int, settings: dict[str, str]
+        self, framework: str, model: str, device: str, batch: int, settings: dict[str, str]
     ) -> None:
-        library, _, variant = contestant.partition(":")
+        library, _, variant = framework.partition(":")
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         self._process = subprocess.Popen(
             [
@@ -58,17 +58,17 @@ class Worker:
         return not self._answers.empty()
 
     def answer(self, limit: float) -> Any:
-        """The first is the contestant's facts, once it has compiled and warmed up."""
+        """The first is the framework's facts, once it has compiled and warmed up."""
         try:
             line = self._answers.get(timeout=limit)
         except queue.Empty:
             raise Failed("it ran out of time") from None
         if not line:
             self._errors.seek(0)
-            raise Failed(last_words(self._errors.read(), self._process.wait()))
+            raise Failed(describe_exit(self._errors.read(), self._process.wait()))
         return json.loads(line)
 
-    def turn(self, seconds: float, limit: float) -> float:
+    def measure(self, seconds: float, limit: float) -> float:
         """Images a second."""
         with contextlib.suppress(OSError):  # `answer` tells how it died.
             print(seconds, file=self._process.stdin, flush=True)
@@ -102,28 +102,28 @@ def serve(library: str, variant: str, model: str, device: str, batch: str) -> No
     keep_large_blocks()  # As the `onchip` command does. It helps the peers as much.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    module = importlib.import_module(f"benchmarks.contestants.with_{library}")
+    module = importlib.import_module(f"benchmarks.frameworks.with_{library}")
     runner = module.prepare(CASES[model], variant, device, int(batch))
     for _ in range(WARM_UP[device]):
         runner.advance(1)
-    runner.rest()
+    runner.release()
     facts = runner.facts | {"ready_s": time.perf_counter() - started}
     print(json.dumps(facts), file=answers, flush=True)
     steps, retries = 1, RETRIES if device == "cpu" and library != "keras" else 0
     for wanted in map(float, sys.stdin):
         if device == "gpu":
-            runner.advance(1)  # Takes back the memory that `rest` freed.
+            runner.advance(1)  # Takes back the memory that `release` freed.
         while True:
             before, in_kernel = time.perf_counter(), os.times().system
             images = runner.advance(steps)
             seconds = time.perf_counter() - before
             if seconds < wanted / 2:
                 steps = math.ceil(images / int(batch) * wanted / seconds)
-            elif retries and os.times().system - in_kernel > FAULTING * seconds:
+            elif retries and os.times().system - in_kernel > MAX_KERNEL_SHARE * seconds:
                 retries -= 1
             else:
                 break
-        runner.rest()
+        runner.release()
         print(images / seconds, file=answers, flush=True)
 
 

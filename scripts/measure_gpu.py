@@ -205,7 +205,7 @@ def _step_rates(
     rates: dict[str, dict[str, float]] = collections.defaultdict(dict)
     for rows in json.loads(out.read_text())["tables"].values():
         for measured in (row["measured"] for row in rows):
-            for name, result in measured["contestants"].items():
+            for name, result in measured["frameworks"].items():
                 if result["images_per_s"]:
                     rates[measured["model"]][name] = max(result["images_per_s"])
     return rates
@@ -230,7 +230,7 @@ def profile_step(model: str, batch_size: int, device: str) -> list[tuple[str, fl
     import jax
 
     from benchmarks.cases import CASES
-    from benchmarks.contestants.with_onchip import prepare
+    from benchmarks.frameworks.with_onchip import prepare
 
     runner = prepare(CASES[model], "", device, batch_size)
     runner.advance(10)

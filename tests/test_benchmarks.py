@@ -16,8 +16,10 @@ from helpers import stripes_file
 from benchmarks import accuracy, datasets, processes, steps
 from benchmarks.__main__ import main
 from benchmarks.cases import CASES
-from benchmarks.contestants.with_onchip import job_for
+from benchmarks.frameworks.with_onchip import setup_for
 from onchip.data.store import memory_store
+
+pytestmark = pytest.mark.slow
 
 
 def test_steps_reports_onchip_and_names_an_absent_peer(tmp_path, monkeypatch, capsys):
@@ -27,7 +29,7 @@ def test_steps_reports_onchip_and_names_an_absent_peer(tmp_path, monkeypatch, ca
     assert main(["steps", "--models", "mnist-mlp", *quick, "--out", str(out)]) == 0
     record = json.loads(out.read_text())
     (row,) = record["tables"]["Step speed on the CPU"]
-    ours = row["measured"]["contestants"]["onchip"]
+    ours = row["measured"]["frameworks"]["onchip"]
     assert ours["flops_per_image"] == 3 * 2 * (784 * 512 + 512 * 10)
     assert len(ours["images_per_s"]) == 2
     assert row["cells"]["target"] == ""
@@ -38,12 +40,12 @@ def test_steps_reports_onchip_and_names_an_absent_peer(tmp_path, monkeypatch, ca
 
 
 @pytest.mark.parametrize(
-    ("contestant", "limit", "reason"),
+    ("framework", "limit", "reason"),
     [("nobody", "60", "No module named"), ("onchip", "0", "ran out of time")],
 )
-def test_a_failure_loses_only_its_row(contestant, limit, reason, monkeypatch, capsys):
-    monkeypatch.setattr(steps, "contestants", lambda *_: [contestant])
-    monkeypatch.setattr(steps.Heat, "_takes_part", lambda *_: True)
+def test_a_failure_loses_only_its_row(framework, limit, reason, monkeypatch, capsys):
+    monkeypatch.setattr(steps, "frameworks", lambda *_: [framework])
+    monkeypatch.setattr(steps.Comparison, "_is_available", lambda *_: True)
     models = ["mnist-mlp", "mnist-lenet"]
     assert main(["steps", "--models", *models, "--limit", limit, "--together", "2"]) == 1
     printed = capsys.readouterr().out
@@ -57,19 +59,22 @@ def test_a_failure_loses_only_its_row(contestant, limit, reason, monkeypatch, ca
         ("mnist-mlp", False, {"torch:nchw": 50, "keras:jax": 20}, "2x: met"),
         ("resnet50", True, {"torch:eager": 60, "torch:compiled": 95}, "1.1x: missed"),
         ("resnet50", True, {"torch:eager": 60}, ""),
+        ("dinov2-140", False, {"torch:nchw": 50, "onnx:runtime": 80}, "1.3x: missed"),
     ],
 )
 def test_targets_go_by_the_best_peer(model, on_gpu, peers, expected):
     assert steps._target(model, {"onchip": 100, **peers}, on_gpu) == expected
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.training])
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if case.training and case.architecture != "vit"]
+)
 def test_pytorch_has_the_same_number_of_weights(name):
     torch, case = pytest.importorskip("torch"), CASES[name]
     pytest.importorskip("torchvision")
-    from benchmarks.contestants.torch_models import model_for
+    from benchmarks.frameworks.torch_models import model_for
 
-    ours = job_for(case.settings(), memory_store(*case.examples(1)), case.classes, "cpu").network
+    ours = setup_for(case.settings(), memory_store(*case.examples(1)), case.classes, "cpu").network
     with torch.device("cpu" if case.small else "meta"):
         theirs = model_for(case.settings(), case.shape, case.classes)
     assert sum(w.numel() for w in theirs.parameters()) == sum(
@@ -77,7 +82,7 @@ def test_pytorch_has_the_same_number_of_weights(name):
     )
 
 
-def test_the_clock_pauses_for_evaluations_and_a_miss_is_for_ever():
+def test_the_clock_pauses_for_evaluations_and_a_miss_counts_as_infinite():
     rows = [
         {"split": "train", "seconds": 4, "accuracy": 1.0},
         {"split": "test", "seconds": 6, "accuracy": 0.8},

@@ -7,7 +7,7 @@ from jax import lax
 from onchip.ops import choose, depthwise, fourier, fused, normalize, patches, pooling, winograd
 from onchip.ops.activations import Activation, activate
 from onchip.ops.context import ForwardContext
-from onchip.ops.fused import conv_norm
+from onchip.ops.fused import conv_norm, matmul
 from onchip.ops.shapes import NO_PADDING, Padding
 
 __all__ = [
@@ -128,6 +128,8 @@ def conv_pool(
 def dense(x: jax.Array, kernel: jax.Array, ctx: ForwardContext) -> jax.Array:
     if plan := choose.fused_dense_plan(x.shape, kernel.shape, ctx):
         return fused.conv(x[:, None, None], kernel[None, None], 1, NO_PADDING, plan)[:, 0, 0]
+    if cpu := ctx.compute.fused_cpu if ctx.train else None:
+        return matmul.dense(x, kernel, cpu)
     return x @ kernel
 
 

@@ -58,7 +58,7 @@ def direct_layer(
 
 
 def fused_dense_plan(x: Shape, kernel: Shape, ctx: ForwardContext) -> fused.Plan | None:
-    """XLA's products are as fast as a fused kernel, except for a narrow layer's gradient."""
+    """A narrow layer trains fastest as a 1x1 convolution, which splits its sums over cores."""
     cpu = ctx.compute.fused_cpu if ctx.train and len(x) == 2 else None
     return fused.Plan(cpu, None, None) if cpu and kernel[1] <= NARROW_DENSE else None
 

@@ -3,7 +3,7 @@
 import torch
 from fastai.vision import all as fastai
 
-from benchmarks.contestants.with_torch import configure
+from benchmarks.frameworks.with_torch import configure
 
 SIDE, BATCH = 192, 32
 

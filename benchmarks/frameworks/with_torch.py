@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from benchmarks.cases import Case, normalised
-from benchmarks.contestants.runner import Runner
-from benchmarks.contestants.torch_models import loss_of, model_for, optimizer_for
+from benchmarks.frameworks import Runner
+from benchmarks.frameworks.torch_models import loss_of, model_for, optimizer_for
 from onchip.hardware.host import usable_cores
 from onchip.recipes.recipe import Phase
 
@@ -81,6 +81,8 @@ def _training(model: nn.Module, phase: Phase, variant: str, on_gpu: bool) -> Ste
         with torch.autocast(place, half, enabled=on_gpu, cache_enabled=False):
             value = loss(images, labels)
         value.backward()
+        if limit := phase.optimizer.clip_norm:
+            nn.utils.clip_grad_norm_(model.parameters(), limit, foreach=True)
         optimizer.step()
         if averages:
             torch._foreach_lerp_(averages, weights, 1 - phase.ema_decay)
@@ -93,7 +95,8 @@ def _folded(model: nn.Module) -> nn.Module:
     """With each BatchNorm folded into the convolution before it."""
     from torch.fx.experimental.optimization import fuse
 
-    return fuse(model.eval()).requires_grad_(False)
+    has_norms = any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+    return (fuse(model.eval()) if has_norms else model.eval()).requires_grad_(False)
 
 
 def _inference(model: nn.Module, variant: str) -> Step:

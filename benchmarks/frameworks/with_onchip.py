@@ -1,22 +1,26 @@
-"""The programs that `onchip train` and `onchip eval` compile, on arrays held in memory."""
+"""The programs that `onchip train`, `eval` and `predict` compile, on arrays held in memory."""
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from benchmarks.cases import ENDLESS, Case
-from benchmarks.contestants.runner import Runner
+from benchmarks.cases import AGREEMENT_RATE, CASES, ENDLESS, Case
+from benchmarks.frameworks import Runner
 from onchip.core.images import ImageClass
 from onchip.data.prepare import Prepared
 from onchip.data.store import Store, memory_store
 from onchip.hardware import chips
 from onchip.hardware.select import select
+from onchip.inference.forward import Forward
 from onchip.models.network import TRAINING_PASSES
-from onchip.recipes.recipe import Recipe
+from onchip.models.pretrained import load_pretrained
+from onchip.recipes.recipe import Input, Recipe, Schedule
 from onchip.recipes.resolve import preprocess_for
-from onchip.runs.model import ModelCard, Weights
+from onchip.runs.model import Model, ModelCard, Weights
 from onchip.training.context import Clock, TrainContext
 from onchip.training.metrics import MetricsBuffer
 from onchip.training.setup import TrainSetup
@@ -30,7 +34,7 @@ def prepare(case: Case, variant: str, device: str, batch: int) -> Runner:
     recipe = case.settings(batch, device)
     endless = dataclasses.replace(recipe.phase[0], epochs=None, steps=ENDLESS)
     source = memory_store(*case.examples(batch * (SMALL_BATCHES if case.small else BATCHES)))
-    setup = job_for(dataclasses.replace(recipe, phase=(endless,)), source, case.classes, device)
+    setup = setup_for(dataclasses.replace(recipe, phase=(endless,)), source, case.classes, device)
     weights = setup.network.init(0)
     chip = chips.chip_for(setup.target.devices[0].device_kind)
     facts = {
@@ -38,6 +42,8 @@ def prepare(case: Case, variant: str, device: str, batch: int) -> Runner:
         "flops_per_image": setup.forward_flops * (TRAINING_PASSES if case.training else 1),
         "peak_flops": chip.peak_flops.get(setup.target.precision) if chip else None,
     }
+    if case.architecture == "vit" and not case.training:
+        return Runner(_prediction(setup, weights, case.examples(batch)[0]), facts)
     if not case.training:
         advance, program = _inference(setup, weights)
         return Runner(advance, facts, program=program.as_text)
@@ -45,7 +51,7 @@ def prepare(case: Case, variant: str, device: str, batch: int) -> Runner:
     return Runner(training.advance, facts, program=training.program.as_text)
 
 
-def job_for(
+def setup_for(
     recipe: Recipe, source: Store, classes: int, device: str, precision: str = "auto"
 ) -> TrainSetup:
     height, width, channels = source.shape
@@ -93,6 +99,14 @@ class Training:
         return (self._step - start) * self._loader.batch_size
 
 
+def _prediction(
+    setup: TrainSetup, weights: tuple[Weights, Weights], pixels: np.ndarray
+) -> Callable[[int], int]:
+    """As `predict` and `serve` run a model: from pixels on the host, one call at a time."""
+    forward = Forward(Model(setup.card, *weights), setup.target)
+    return lambda steps: sum(len(forward(pixels).logits) for _ in range(steps))
+
+
 def _inference(
     setup: TrainSetup, weights: tuple[Weights, Weights]
 ) -> tuple[Callable[[int], int], Any]:
@@ -107,3 +121,25 @@ def _inference(
         return done
 
     return advance, evaluator.compile()
+
+
+def resnet_losses(folder: str, name: str, device: str, batch: int) -> list[float]:
+    if device == "gpu":
+        jax.config.update("jax_default_matmul_precision", "highest")
+    source = memory_store(**np.load(Path(folder, "batches.npz")))
+    recipe, steps = CASES[name].settings(batch, device), len(source) // batch
+    phase = dataclasses.replace(
+        recipe.phase[0],
+        epochs=None,
+        steps=steps,
+        shuffle=False,
+        log_every=1,
+        schedule=Schedule(lr=AGREEMENT_RATE),
+    )
+    scaling = Input(mean=recipe.input.mean, std=recipe.input.std)
+    recipe = dataclasses.replace(recipe, input=scaling, phase=(phase,))
+    setup = setup_for(recipe, source, int(source.labels.max()) + 1, device, "float32")
+    start = load_pretrained(str(Path(folder, "weights")))
+    training = Training(setup, (start.params, start.state))
+    training.advance(steps)
+    return [event.loss for event in training.events[:steps]]

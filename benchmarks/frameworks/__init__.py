@@ -1,4 +1,4 @@
-"""What a contestant hands to the worker that times it."""
+"""The same work in each framework. Only the process that uses a framework imports it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,10 +7,12 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
+    """What a module's `prepare` returns to the worker that times it."""
+
     advance: Callable[[int], int]
     """Take at least so many steps, wait for the device, and return the number of images done."""
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
-    rest: Callable[[], None] = lambda: None
-    """Free what the other contestants could use until the next turn."""
+    release: Callable[[], None] = lambda: None
+    """Free what the other frameworks could use until the next round."""
     program: Callable[[], str] = str
     """The text of the compiled program, where there is one."""

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from benchmarks.cases import AGREEMENT_RATE, normalised
-from benchmarks.contestants.torch_models import loss_of, model_for, optimizer_for
-from benchmarks.contestants.with_torch import configure
+from benchmarks.frameworks.torch_models import loss_of, model_for, optimizer_for
+from benchmarks.frameworks.with_torch import configure
 from onchip.recipes import load
 from onchip.recipes.recipe import Recipe
 

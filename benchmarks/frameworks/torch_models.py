@@ -20,11 +20,30 @@ def model_for(recipe: Recipe, shape: tuple[int, int, int], classes: int) -> nn.M
         outputs = 1 if choice.two_class_head == "sigmoid" and classes == 2 else classes
         last = {"type": "classifier", "units": outputs, **choice.options.get("classifier", {})}
         return _stack([*choice.options["layers"], last], shape)
+    if choice.architecture == "vit":
+        return _Dinov2(shape[0], classes)
     from torchvision import models
 
     if choice.architecture == "inception_v3":
         return models.Inception3(classes, init_weights=False, dropout=choice.options["dropout"])
     return models.get_model(choice.architecture, num_classes=classes, zero_init_residual=True)
+
+
+class _Dinov2(nn.Module):
+    """timm's DINOv2-small, with fused attention and position embeddings made for this size."""
+
+    def __init__(self, side: int, classes: int) -> None:
+        import timm
+
+        super().__init__()
+        self.backbone = timm.create_model(
+            "vit_small_patch14_dinov2", img_size=side, init_values=1.0
+        )
+        self.classifier = nn.Linear(2 * self.backbone.embed_dim, classes)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        tokens = self.backbone.forward_features(images)
+        return self.classifier(torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
 
 
 def _stack(tables: list[dict[str, Any]], shape: tuple[int, int, int]) -> nn.Module:
@@ -96,6 +115,10 @@ def optimizer_for(
         return torch.optim.SGD(groups, rate, how.momentum, nesterov=how.nesterov, fused=True)
     if how.name == "adam":
         betas = how.beta1, how.beta2
+        if how.weight_decay:
+            return torch.optim.AdamW(
+                model.parameters(), rate, betas, how.epsilon, how.weight_decay, fused=True
+            )
         return torch.optim.Adam(groups, rate, betas, how.epsilon, fused=True, capturable=in_graph)
     return torch.optim.RMSprop(
         groups,

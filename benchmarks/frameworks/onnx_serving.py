@@ -1,6 +1,6 @@
 """An exported model behind Pillow and ONNX Runtime, and a plain FastAPI app on it.
 
-`python -m benchmarks.contestants.onnx_serving MODEL.onnx THREADS` prints the app's URL.
+`python -m benchmarks.frameworks.onnx_serving MODEL.onnx THREADS` prints the app's URL.
 """
 
 import io
