@@ -82,7 +82,7 @@ def test_pooling_and_its_gradient(cpu, seed):
 @pytest.mark.parametrize("classes", [1, 7, 10, 16])
 def test_a_narrow_dense_layer(cpu, classes):
     x, kernel = normal(150, 401), normal(401, classes)
-    assert choose.fusing_dense(x.shape, kernel.shape, FUSED)
+    assert choose.fused_dense_plan(x.shape, kernel.shape, FUSED)
     assert_agree(lambda x, k: ops.dense(x, k, FUSED), jax.numpy.matmul, x, kernel)
 
 
