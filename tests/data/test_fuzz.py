@@ -7,6 +7,7 @@ import contextlib
 import csv
 import gzip
 import io
+import json
 import pickle
 import tempfile
 import unicodedata
@@ -21,7 +22,10 @@ from hypothesis import strategies as st
 from onchip import InputError
 from onchip.data import decode
 from onchip.data.examples import Files
+from onchip.data.labels import has_label
 from onchip.data.sources import open_data
+
+pytestmark = pytest.mark.slow
 
 PNG = encoded(scene(0, (2, 2)))
 NAMES = ["1.png", "002.png", "b c.png", "sub/1.png"]
@@ -51,8 +55,8 @@ def is_sound_or_refused(data, **options):
     except InputError as error:
         return bool(error.cause and error.fix)
     for examples in dataset.splits.values():
-        assert len(examples) and examples.labels.max() < len(dataset.classes)
-        assert (examples.labels >= 0).all() or (examples.labels == -1).all()
+        assert len(set(has_label(examples.labels).tolist())) == 1
+        assert dataset.task != "single" or examples.labels.max() < len(dataset.classes)
         if isinstance(examples, Files):
             for row in range(len(examples)):
                 with contextlib.suppress(decode.Unreadable):
@@ -159,3 +163,46 @@ def test_a_cifar_batch_cannot_claim_gigabytes(tmp_path):
     (tmp_path / "data_batch_1").write_bytes(sound[:3] + b"r\x00\x00\x00\x08" + sound[3:])
     with pytest.raises(InputError, match="damaged"):
         open_data(tmp_path)
+
+
+KEYS = st.sampled_from([*WORDS, "data", "annotations", "result", "images", "categories", "items"])
+JSON = st.recursive(
+    st.none() | st.integers(-1, 2) | st.floats() | KEYS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=12,
+)
+
+
+@given(JSON, st.sampled_from([None, "multi", "number"]), st.booleans())
+def test_json_tables(value, task, as_data):
+    with tempfile.TemporaryDirectory() as top:
+        files = dict.fromkeys(NAMES, PNG) | {"labels.json": json.dumps(value)}
+        assert is_sound_or_refused(folder(Path(top), files) / ("labels.json" * as_data), task=task)
+
+
+PARTS = ["ash", "elm", "train", "test", "part_1", "part_2", "images", "masks", "x_val", "0", "1"]
+PATHS = st.builds(
+    lambda parts, name: "/".join([*parts, name]),
+    st.lists(st.sampled_from(PARTS), max_size=3),
+    st.sampled_from(["1.png", "2.png", "ash_1.png", "elm_2.png", "1_mask.png"]),
+)
+
+
+@given(
+    st.lists(PATHS, min_size=1, max_size=10),
+    st.dictionaries(st.sampled_from(["a.csv", "train.txt", "test.csv", "1.cls"]), GRID, max_size=2),
+    st.sampled_from([None, None, "folder:2", "filename", "label"]),
+)
+def test_layouts(paths, tables, label):
+    with tempfile.TemporaryDirectory() as top:
+        assert is_sound_or_refused(
+            folder(Path(top), dict.fromkeys(paths, PNG) | tables), label=label
+        )
+
+
+PIXEL_ROWS = "".join(f"{n}," + ",".join(["0", "200"] * 32) + "\n" for n in range(3))
+
+
+@given(damaged(PIXEL_ROWS.encode(), ("label" + ",p1" * 64 + "\n" + PIXEL_ROWS).encode()))
+def test_pixel_tables(content):
+    assert files_are_sound_or_refused({"train.csv": content})
