@@ -50,6 +50,13 @@ def test_columns_of_flags(top, marks):
     assert label_sets(read(top, rows, "patient\tash\telm\toak", label="ash,oak"))[3] == ["ash"]
 
 
+def test_an_odd_cell_among_flags_or_class_numbers_is_named(top, said):
+    with pytest.raises(InputError, match="'elm' holds 0 and 1, but has 'maybe' in line 4"):
+        read(top, ["1\t0\t0", "0\t1\t1", "1\tmaybe\t0", "0\t1\t0"], "ash\telm\toak")
+    read(top, ["0", "1", "0", "1?"])
+    assert "Line 5 of t.tsv has '1?' among labels that are numbers" in said()
+
+
 def test_rows_of_flags_in_a_cell_or_an_array(top):
     images = np.zeros((6, 4, 4), np.uint8)
     for dataset in (
@@ -92,7 +99,7 @@ def test_in_doubt_the_task_decides(top):
 
 
 def test_numeric_classes_ignore_their_spelling_and_missing_values(top):
-    dataset = read(top, ["0", "0.0", "1.00", "1", "NaN", "#N/A", "nan", ""])
+    dataset = read(top, ["0", "0.0", "1.00", "1E+00", "NaN", "#N/A", "nan", ""])
     assert [c.id for c in dataset.classes] == ["0", "1"]
     assert [problem.message[:6] for problem in dataset.problems] == [
         f"line {n}" for n in (6, 7, 8, 9)

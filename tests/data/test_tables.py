@@ -40,6 +40,9 @@ TABLES = {
     "more columns": "image_id,age,dx,note\n" + rows('{id},5,{label},"a,\nb"'),
     "another machine's paths": rows('"C:\\Users\\me\\Pictures\\{file}","{label}"'),
     "upper case": rows("{id}.JPG,{label}"),
+    "total": PLAIN + "Total,4\n",
+    "remarks": "file,kind,checked\n" + rows("{file},{label},ok"),
+    "UTF-16 without its mark": PLAIN.encode("utf-16-be"),
     "rows twice": PLAIN + PLAIN,
     "no-break space": PLAIN.replace(" ", "\xa0"),
     "one-hot": "file,NA,01,café noir\n001,1,0,0\n002,0,1,0\n003,0,0,1\n004,1,0,0\n",
@@ -104,7 +107,7 @@ def test_rows_that_cannot_be_used_are_named(tmp_path):
         ('file,label\n001,"a\n002,b\n003,c\n', "from line 2 on"),
         ("file,label,split\n001,a,train\n002,b,trian\n", "the split 'trian'"),
         ("file,label\nx.jpg,a\n", "No column of .* names an image"),
-        (b"\0\1\2\xff\0", "not a text file"),
+        (PLAIN.replace("NA", "N\0A", 1), "not a text file"),
     ],
     ids=range(6),
 )

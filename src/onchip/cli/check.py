@@ -51,9 +51,9 @@ def check(
 
 
 def _show(result: Result) -> None:
-    kind = {"single": "classes", "multi": "labels", "number": "number each"}[result["task"]]
     images, classes = sum(result["images"].values()), len(result["classes"])
-    echo(f"{result['source']} ({result['data_format']}): {images:,} images, {classes:,} {kind}")
+    kinds = {"single": f", {classes:,} classes", "multi": f", {classes:,} labels", "number": ""}
+    echo(f"{result['source']} ({result['data_format']}): {images:,} images{kinds[result['task']]}")
     for line in result["reading"]:
         echo(f"  {line}")
     echo()

@@ -24,7 +24,8 @@ def decode_text(content: bytes) -> str | None:
     import charset_normalizer
 
     # Given every code page, the library misreads short files: `niño` comes out as Chinese.
-    wide = b"\0" in content or content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    has_mark = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    wide = has_mark or 16 * content.count(0) > len(content)
     encodings = WIDE_ENCODINGS if wide else NARROW_ENCODINGS
     matches = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=math.inf)
     match = min(matches, key=lambda m: 0 if wide else encodings.index(m.encoding), default=None)

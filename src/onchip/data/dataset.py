@@ -136,7 +136,7 @@ def is_labelled(examples: Examples) -> bool:
     return bool(has_label(examples.labels[:1]).any())
 
 
-def in_order(classes: Sequence[ImageClass]) -> tuple[list[ImageClass], np.ndarray]:
+def sorted_classes(classes: Sequence[ImageClass]) -> tuple[list[ImageClass], np.ndarray]:
     """The distinct classes in natural order, and where each of `classes` went."""
     first = {c.id: c for c in reversed(classes)}
     position = {id: index for index, id in enumerate(sorted(first, key=natural_key))}
@@ -146,7 +146,9 @@ def in_order(classes: Sequence[ImageClass]) -> tuple[list[ImageClass], np.ndarra
 def sort_classes(dataset: Dataset) -> Dataset:
     """`dataset` with its classes merged by id and sorted, and its splits in the usual order."""
     splits = {split: dataset.splits[split] for split in SPLITS if split in dataset.splits}
-    return dataclasses.replace(dataset, splits=splits).with_classes(*in_order(dataset.classes))
+    return dataclasses.replace(dataset, splits=splits).with_classes(
+        *sorted_classes(dataset.classes)
+    )
 
 
 def _sample_shapes(examples: Examples) -> list[tuple[int, int, int]]:

@@ -4,34 +4,34 @@ from collections.abc import Iterator
 
 import numpy as np
 
-# Likeness is the correlation of two thumbnails, each channel less its mean.
+# Similarity is the correlation of two thumbnails, each channel less its mean.
 BURST, COPY = 0.95, 0.998
 # Frames taken seconds apart belong together even if the camera moved.
 MOMENT_S, SAME_MOMENT = 2, 0.7
 # The mean colours of a pair, from 0 to 255, may differ by this much.
-COLOUR_GAP = 32
+MAX_COLOUR_DISTANCE = 32
 # Below this standard deviation a thumbnail is blank, and its correlations are noise.
 BLANK = 2.0
 BLOCK = 512
 
 
 def alike(facts: np.ndarray, least: float, reach: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Pairs of rows [2, n] up to `reach` apart whose likeness is at least `least`, and that
-    likeness, a block at a time. Only a row's few closest matches are given."""
+    """Pairs of rows [2, n] up to `reach` apart whose similarity is at least `least`, and that
+    similarity, a block at a time. Only a row's few closest matches are given."""
     for start in range(0, len(facts), BLOCK):
-        ours, our_colours = _directions(facts["thumbnail"][start : start + BLOCK])
+        ours, our_colours = _unit_vectors(facts["thumbnail"][start : start + BLOCK])
         for other in range(start, min(start + BLOCK + reach, len(facts)), 4 * BLOCK):
-            theirs, colours = _directions(facts["thumbnail"][other : other + 4 * BLOCK])
-            likeness = ours @ theirs.T
+            theirs, colours = _unit_vectors(facts["thumbnail"][other : other + 4 * BLOCK])
+            similarity = ours @ theirs.T
             if other == start:
-                likeness[:, :BLOCK][np.tri(len(ours), dtype=bool)] = 0
-            rows = np.flatnonzero(likeness.max(axis=1) >= least)
+                similarity[:, :BLOCK][np.tri(len(ours), dtype=bool)] = 0
+            rows = np.flatnonzero(similarity.max(axis=1) >= least)
             for _ in range(4):
-                columns = likeness[rows].argmax(axis=1)
-                score = likeness[rows, columns]
-                likeness[rows, columns] = 0
+                columns = similarity[rows].argmax(axis=1)
+                score = similarity[rows, columns]
+                similarity[rows, columns] = 0
                 gap = np.abs(our_colours[rows] - colours[columns]).max(axis=1)
-                keep = (score >= least) & (gap <= COLOUR_GAP)
+                keep = (score >= least) & (gap <= MAX_COLOUR_DISTANCE)
                 yield np.stack([start + rows, other + columns])[:, keep], score[keep]
                 rows = rows[score >= least]
 
@@ -39,16 +39,16 @@ def alike(facts: np.ndarray, least: float, reach: int) -> Iterator[tuple[np.ndar
 def has_copy(thumbnails: np.ndarray, originals: np.ndarray, least: float) -> np.ndarray:
     """For each of `thumbnails`, whether its correlation with one of `originals` reaches `least`."""
     found = np.zeros(len(thumbnails), bool)
-    theirs, their_colours = _directions(originals[originals.any(axis=1)])
+    theirs, their_colours = _unit_vectors(originals[originals.any(axis=1)])
     for start in range(0, len(thumbnails) if len(theirs) else 0, BLOCK):
-        ours, colours = _directions(thumbnails[start : start + BLOCK])
+        ours, colours = _unit_vectors(thumbnails[start : start + BLOCK])
         rows, columns = np.nonzero(ours @ theirs.T >= least)
         gaps = np.abs(colours[rows] - their_colours[columns]).max(axis=1)
-        found[start + rows[gaps <= COLOUR_GAP]] = True
+        found[start + rows[gaps <= MAX_COLOUR_DISTANCE]] = True
     return found
 
 
-def _directions(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _unit_vectors(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Unit vectors of the thumbnails' patterns (zero if blank), and their mean colours."""
     values = thumbnails.reshape(len(thumbnails), thumbnails.shape[1] // 3, 3).astype(np.float32)
     colours = values.mean(axis=1)
@@ -62,7 +62,7 @@ def same_moment(facts: np.ndarray) -> np.ndarray:
     timed = np.flatnonzero(facts["taken"])
     timed = timed[np.argsort(facts["taken"][timed], kind="stable")]
     pairs = np.stack([timed[:-1], timed[1:]])[:, np.diff(facts["taken"][timed]) <= MOMENT_S]
-    first, second = (_directions(facts["thumbnail"][rows])[0] for rows in pairs)
+    first, second = (_unit_vectors(facts["thumbnail"][rows])[0] for rows in pairs)
     return pairs[:, (first * second).sum(axis=1) >= SAME_MOMENT]
 
 

@@ -18,7 +18,7 @@ from onchip.core.images import MAX_SIDE, Augmentation, ImageClass, Preprocess
 from onchip.core.text import first_few
 from onchip.core.validation import require
 from onchip.data import split
-from onchip.data.dataset import SPLITS, Dataset, Problem, in_order, is_labelled
+from onchip.data.dataset import SPLITS, Dataset, Problem, is_labelled, sorted_classes
 from onchip.data.examples import Files
 from onchip.data.labels import TaskName, class_counts, task_of_labels
 from onchip.data.skipped import Skipped
@@ -97,10 +97,10 @@ def prepare(
     share = 0.0
     if training:
         dataset = _trainable(_with_val(dataset, val) if isinstance(val, Dataset) else dataset)
-        share = _share(dataset, None if isinstance(val, Dataset) else val, need_val)
+        share = _val_share(dataset, None if isinstance(val, Dataset) else val, need_val)
     if group_by and not share:
         notes.note("--group-by has no effect, because no validation set is cut from train.")
-    splits = {name: dataset.splits[name] for name in _chosen(dataset, only)}
+    splits = {name: dataset.splits[name] for name in _selected_splits(dataset, only)}
     total = sum(map(len, splits.values())) + len(dataset.problems)
     skipped = Skipped(total, strict=strict, training=training)
     skipped.add(dataset.problems)
@@ -108,7 +108,7 @@ def prepare(
     store_of = functools.partial(build, cache=root, skipped=skipped)
     fits = dict.fromkeys(splits, preprocess)
     if training and augment and augment.crop_area:
-        fits["train"] = _whole(preprocess, dataset.image_shape)
+        fits["train"] = _uncropped(preprocess, dataset.image_shape)
     built = {
         name: store_of(
             e,
@@ -156,7 +156,7 @@ def prepare(
     )
 
 
-def _chosen(dataset: Dataset, only: Sequence[str] | None) -> Sequence[str]:
+def _selected_splits(dataset: Dataset, only: Sequence[str] | None) -> Sequence[str]:
     for name in only or ():
         if name not in dataset.splits:
             raise InputError(
@@ -187,7 +187,7 @@ def _with_val(dataset: Dataset, val: Dataset) -> Dataset:
     theirs = [
         dataset.classes[m] if m >= 0 else c for m, c in zip(matches, val.classes, strict=True)
     ]
-    classes, positions = in_order([*dataset.classes, *theirs])
+    classes, positions = sorted_classes([*dataset.classes, *theirs])
     val = val.with_classes(classes, positions[len(dataset.classes) :])
     dataset = dataset.with_classes(classes, positions[: len(dataset.classes)])
     splits = dataset.splits | {"val": val.splits[usable[0]]}
@@ -249,7 +249,7 @@ def _require_classes(dataset: Dataset, labels: np.ndarray, warn: bool = True) ->
         )
 
 
-def _share(dataset: Dataset, asked: float | None, need_val: bool) -> float:
+def _val_share(dataset: Dataset, asked: float | None, need_val: bool) -> float:
     """How much of train to hold out."""
     if asked is not None:
         require(0 <= asked < 1, "The validation share", asked, "from 0 to below 1")
@@ -265,8 +265,8 @@ def _share(dataset: Dataset, asked: float | None, need_val: bool) -> float:
     return share
 
 
-def _whole(preprocess: Preprocess, native: tuple[int, int, int] | None) -> Preprocess:
-    """How to keep all of a picture, in enough detail for random crops."""
+def _uncropped(preprocess: Preprocess, native: tuple[int, int, int] | None) -> Preprocess:
+    """The preprocessing that keeps the whole picture, in enough detail for random crops."""
     height, width = (min(math.ceil(side * CROP_MARGIN), MAX_SIDE) for side in preprocess.shape[:2])
     if native:
         height, width = min(height, native[0]), min(width, native[1])

@@ -1,4 +1,4 @@
-"""Keep account of the images that are left out, and refuse when that would be dishonest."""
+"""Reports the images that are left out, and refuses if there are too many."""
 
 import threading
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Cut a validation set from the training set, without letting a picture be on both sides."""
+"""Splits a validation set from the training set, keeping copies and groups on one side."""
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from onchip.data.examples import Files
 from onchip.data.store import Store
 
 # Frames of a burst have neighbouring names, so a large set is compared only this far apart.
-REACH = 3072
-# Scans and product shots all look alike. The bar rises until a group is no longer most of a class.
-BARS = (duplicates.BURST, 0.98, 0.99, duplicates.COPY)
+MAX_ROWS_APART = 3072
+# Scans and product shots all look alike. The threshold rises until no group is most of a class.
+THRESHOLDS = (duplicates.BURST, 0.98, 0.99, duplicates.COPY)
 LARGEST_BURST = 50
 MAX_QUANTILES = 10
 
@@ -47,22 +47,24 @@ def groups_of(
     """For each row, the first row of those that must stay on its side."""
     certain = [duplicates.equal(store.ids())]
     certain += [] if named is None else [duplicates.equal(named)]
-    sure = duplicates.components(len(store), np.hstack(certain))
+    exact = duplicates.components(len(store), np.hstack(certain))
     if facts is None or "thumbnail" not in (facts.dtype.names or ()):
-        return sure
-    pairs, scores = map(np.hstack, zip(*duplicates.alike(facts, BARS[0], REACH), strict=True))
+        return exact
+    pairs, scores = map(
+        np.hstack, zip(*duplicates.alike(facts, THRESHOLDS[0], MAX_ROWS_APART), strict=True)
+    )
     bursts = duplicates.same_moment(facts)
     limit = np.maximum(np.bincount(strata)[strata] // 2, LARGEST_BURST)
-    for bar in BARS:
-        similar = [pairs[:, scores >= bar], *([bursts] if bar == BARS[0] else [])]
+    for threshold in THRESHOLDS:
+        similar = [pairs[:, scores >= threshold], *([bursts] if threshold == THRESHOLDS[0] else [])]
         alone = duplicates.components(len(store), np.hstack(similar))
         groups = duplicates.components(len(store), np.hstack(certain + similar))
-        if (np.bincount(alone)[alone] <= limit).all() and _divisible(groups, sure, strata):
+        if (np.bincount(alone)[alone] <= limit).all() and _divisible(groups, exact, strata):
             return groups
     notes.note(
         "The images look too much alike to find bursts; only exact copies are kept together."
     )
-    return sure
+    return exact
 
 
 def _divisible(groups: np.ndarray, before: np.ndarray, labels: np.ndarray) -> bool:
@@ -88,7 +90,7 @@ def stratified(
     members = np.argsort(groups, kind="stable")
     starts = np.flatnonzero(np.diff(groups[members], prepend=-1))
     ends = np.append(starts[1:], len(members))
-    order = np.argsort(_mixed(np.minimum.reduceat(ids[members], starts), seed), kind="stable")
+    order = np.argsort(_hashed(np.minimum.reduceat(ids[members], starts), seed), kind="stable")
     order = order[np.argsort(labels[members[starts[order]]], kind="stable")]
     edges = np.searchsorted(labels[members[starts[order]]], np.arange(len(totals) + 1))
     held = np.zeros(len(labels), bool)
@@ -126,7 +128,7 @@ def stratified_multi(
     members = np.argsort(groups, kind="stable")
     starts = np.flatnonzero(np.diff(groups[members], prepend=-1))
     ends = np.append(starts[1:], len(members))
-    order = np.argsort(_mixed(np.minimum.reduceat(ids[members], starts), seed), kind="stable")
+    order = np.argsort(_hashed(np.minimum.reduceat(ids[members], starts), seed), kind="stable")
     contains = np.logical_or.reduceat(labels[members], starts)
     decided, held = np.zeros(len(starts), bool), np.zeros(len(labels), bool)
 
@@ -152,7 +154,7 @@ def stratified_multi(
     return held
 
 
-def _mixed(values: np.ndarray, seed: int) -> np.ndarray:
+def _hashed(values: np.ndarray, seed: int) -> np.ndarray:
     """SplitMix64's finaliser: unlike NumPy's generators, it gives each value its own number."""
     values = values + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -87,10 +88,13 @@ def open_unlabelled(data: Any, *, cache: Path | None = None) -> Dataset:
 def _warn_of_similar_names(classes: Sequence[ImageClass]) -> None:
     spellings = collections.defaultdict(set)
     for c in classes:
-        spellings[" ".join(c.id.casefold().split())].add(c.id)
+        spellings[" ".join(unicodedata.normalize("NFKC", c.id).casefold().split()).rstrip(".")].add(
+            c.id
+        )
     if similar := [" and ".join(map(repr, sorted(s))) for s in spellings.values() if len(s) > 1]:
         notes.warn(
-            f"These classes differ only in case or spacing, and stay apart: {first_few(similar)}."
+            "These classes differ only in case, spacing or a final full stop, and stay apart: "
+            f"{first_few(similar)}."
         )
 
 

@@ -11,7 +11,14 @@ from onchip.core.text import first_few
 from onchip.data.examples import text_id
 from onchip.data.sources import layout
 from onchip.data.sources.options import ReadOptions
-from onchip.data.sources.values import MISSING, NO_LABEL, NUMBER_WITH_UNIT, Value
+from onchip.data.sources.values import (
+    MISSING,
+    NO_LABEL,
+    NUMBER_WITH_UNIT,
+    Value,
+    is_quantity,
+    plain_number,
+)
 
 # Headings, in lower case and without spaces or signs. An earlier one is preferred.
 FILE_HEADINGS = (
@@ -28,7 +35,8 @@ LABEL_WORDS = layout.word_set("label labels class classes category categories ta
 METADATA_WORDS = layout.word_set(
     "id uid uuid index idx unnamed key row width height channels bytes format filesize md5 sha "
     "hash checksum url link path file filename mask source author photographer owner credit "
-    "license licence copyright camera date time timestamp datetime at annotator note notes comment "
+    "license licence copyright camera date time timestamp datetime at annotator "
+    "note notes remark remarks comment "
     "comments caption description text title fold kfold patient subject specimen session batch "
     "latitude longitude lat lon xmin ymin xmax ymax bbox split set subset partition"
 )
@@ -37,8 +45,8 @@ OTHER_SPLIT_NAMES = {
     **{"trainval": "train", "eval": "val", "evaluation": "val", "publictest": "val"},
     **{"holdout": "test", "heldout": "test", "privatetest": "test"},
 }
-YES = layout.word_set("1 1.0 true yes y x wahr vrai ✓")
-NO = layout.word_set("0 0.0 -1 -1.0 false no n falsch faux") | {""}
+YES = layout.word_set("1 true yes y x wahr vrai ✓")
+NO = layout.word_set("0 -1 false no n falsch faux") | {""}
 UNNAMED = re.compile(r"column \d+")
 
 Cells = Sequence[str]
@@ -145,6 +153,7 @@ def interpret_columns(
             f"--label names several columns, but they do not all hold 0 and 1 from {where(0)} on.",
             "Name one column, or only columns that each say whether an image has one label.",
         )
+    _refuse_damaged_flags({name: columns[name] for name in names}, where)
     return dataclasses.replace(result, candidates=tuple(names), others=filled)
 
 
@@ -181,15 +190,35 @@ def _single_line(cells: Cells, where: Callable[[int], str]) -> list[Value]:
     return [plain[cell] for cell in cells]
 
 
+def _flag(cell: str) -> bool | None:
+    """Whether a cell says yes or no, or None if it says neither."""
+    word = plain_number(cell).lower()
+    return True if word in YES else False if word in NO else None
+
+
+def _refuse_damaged_flags(columns: Mapping[str, Cells], where: Callable[[int], str]) -> None:
+    """Among columns of 0 and 1, name the odd cell that keeps one from being read as such."""
+    odd = {
+        name: [row for row, cell in enumerate(cells) if not _is_flag([cell])]
+        for name, cells in columns.items()
+    }
+    if len(odd) > 2 and sum(map(len, odd.values())) == 1:
+        name, (row,) = max(odd.items(), key=lambda item: len(item[1]))
+        raise InputError(
+            f"The column {name!r} holds 0 and 1, but has {columns[name][row]!r} in {where(row)}.",
+            "Correct that cell, or choose the columns with --label.",
+        )
+
+
 def _is_flag(cells: Cells) -> bool:
-    return all(c.lower() in YES or c.lower() in NO or MISSING.fullmatch(c) for c in set(cells))
+    return all(_flag(cell) is not None or MISSING.fullmatch(cell) for cell in set(cells))
 
 
 def _flagged(classes: Sequence[str], columns: Sequence[Cells]) -> list[Value]:
     """For each row, the classes that are marked. An empty cell is 0, unless others say 0."""
     present = {cell for cells in columns for cell in set(cells)}
-    yes = {cell for cell in present if cell.lower() in YES}
-    unknown = {cell for cell in present - yes if cell.lower() not in NO}
+    yes = {cell for cell in present if _flag(cell)}
+    unknown = {cell for cell in present - yes if _flag(cell) is None}
     writes_zeros = bool(present - yes - unknown - {""})
     return [
         NO_LABEL
@@ -225,7 +254,13 @@ def _label_columns(columns: dict[str, Cells], options: ReadOptions) -> tuple[lis
     flags = [name for name, cells in columns.items() if _is_flag(cells)]
     rest = [n for n, cells in columns.items() if n not in flags and not _is_metadata(n, cells)]
     # Row numbers, captions and second names of the file never repeat; classes do.
-    repeating = [name for name in rest if len(set(columns[name])) < len(columns[name])]
+    rest = [name for name in rest if len(set(columns[name])) > 1] or rest * (not flags)
+    repeating = [
+        name
+        for name in rest
+        if len(set(columns[name])) < len(columns[name])
+        or (is_quantity(name) and any("." in cell for cell in columns[name]))
+    ]
     headed = [name for name in columns if not LABEL_WORDS.isdisjoint(layout.words(name))]
     if len(headed) > 1 and _are_equivalent([columns[name] for name in headed]):
         headed = [min(headed, key=lambda name: _is_numeric(columns[name]))]
@@ -248,7 +283,7 @@ def _label_columns(columns: dict[str, Cells], options: ReadOptions) -> tuple[lis
 
 def _one_hot(columns: Mapping[str, Cells], names: Sequence[str]) -> bool:
     rows = zip(*(columns[name] for name in names), strict=True)
-    return all(sum(cell.lower() in YES for cell in row) == 1 for row in rows)
+    return all(sum(bool(_flag(cell)) for cell in row) == 1 for row in rows)
 
 
 def _are_equivalent(columns: Sequence[Cells]) -> bool:
@@ -294,4 +329,4 @@ def _coded_splits(heading: str, values: set[str]) -> dict[str, str]:
     if not (named and (len(named) == 2 or found[0] in ("is", "in")) and _is_flag([*values])):
         return {}
     other = named[1] if len(named) == 2 else "test" if named[0] == "train" else "train"
-    return {value: named[0] if value.lower() in YES else other for value in values}
+    return {value: named[0] if _flag(value) else other for value in values}

@@ -71,12 +71,14 @@ def _named_as_masks(f: ImageFolder) -> np.ndarray:
 
 def _is_mask_name(name: str) -> bool:
     found = layout.words(name)
-    return not MASK_WORDS.isdisjoint(found) and QUALIFIERS.isdisjoint(found)
+    return not (MASK_WORDS.isdisjoint(found) or layout.split_named(name)) and QUALIFIERS.isdisjoint(
+        found
+    )
 
 
 def _is_mask_folder(name: str) -> bool:
     found = [w for w in layout.words(name) if w not in layout.SPLIT_WORDS and w != "ground"]
-    return bool(found) and MASK_WORDS.issuperset(found)
+    return _is_mask_name(name) and MASK_WORDS.issuperset(found)
 
 
 def _pairing_key(name: str) -> tuple[str, ...]:

@@ -29,6 +29,7 @@ from onchip.data.sources.folders import (
     with_plain_split_names,
 )
 from onchip.data.sources.options import ReadOptions
+from onchip.data.sources.pixel_tables import MIN_PIXELS
 from onchip.data.sources.sidecars import read_sidecars
 from onchip.data.sources.table_files import read_tables
 from onchip.data.sources.tables import (
@@ -84,10 +85,8 @@ def read_images(
         found.paths = [p for p in found.paths if not p.endswith(f"*.{sidecars.name}")]
     tables = _one_fold(_requested_tables(found.tables, options, source))
     tables.sort(key=lambda table: bool(table.splits) and "train" not in table.splits)
-    if level is None and field is None:
-        labelled = _label_tables(tables, found, base, options)
-    else:
-        labelled = []
+    by_name = level is not None or field is not None
+    labelled = [] if by_name else _label_tables(tables, found, base, options)
     if field is not None or (level is None and not has_classes and not labelled):
         base = read_file_names(base, source, field) or base
     if not (labelled or base.train_classes()[1:]) and level is None:
@@ -95,10 +94,10 @@ def read_images(
     for error in found.minor_errors:
         if not isinstance(error, NamesNoImages):
             notes.note(f"Skipping a table. {error.cause}")
-    rows = _Rows(base.files, labelled, options)
+    rows = _TableLabels(base.files, labelled, options)
     renamed = _as_folder_classes(rows, base, labelled) if has_classes and labelled else None
     if has_classes and labelled and renamed is None and not _outranks_folders(rows, base, labelled):
-        labelled, rows = [], _Rows(base.files, [], options)
+        labelled, rows = [], _TableLabels(base.files, [], options)
     lists = [t for t in tables if t in labelled or _gives_splits(t)]
     if labelled and renamed is None:
         dataset = _from_tables(rows, lists, folders, base, found.copies, source, options)
@@ -118,6 +117,13 @@ def read_table_file(path: Path, options: ReadOptions) -> Dataset:
     if raws and not folders:
         around = archives.expand(tree.walk(path.parent, options.cache), options.cache)
         folders = extra_images.without_masks(find_image_folders(around, quiet=True))
+    width = max((len(cells) for raw in raws for _, cells in raw.rows[:3]), default=0)
+    if not folders and width >= MIN_PIXELS - 1:
+        raise InputError(
+            f"{path} has {width:,} columns, which do not make a square image and a label.",
+            "Give each row the pixels of one grey or RGB square, directly below the header. Save "
+            "images of other shapes with numpy.savez(path, x_train=..., y_train=...).",
+        )
     if not folders:
         raise NamesNoImages(
             f"{path} is not an image, and lists no images that lie beside or below it.",
@@ -128,7 +134,7 @@ def read_table_file(path: Path, options: ReadOptions) -> Dataset:
     labelled = [table for table in tables if table.columns.labels is not None]
     for table in labelled or tables:
         require_labels(table.columns, table.path, options)
-    rows = _Rows(files_of(folders), labelled or tables, options)
+    rows = _TableLabels(files_of(folders), labelled or tables, options)
     return _from_tables(rows, tables, folders, None, set(), str(path), options)
 
 
@@ -237,7 +243,7 @@ def _gives_splits(table: Table) -> bool:
     return is_found and bool(table.splits or table.columns.splits)
 
 
-class _Rows:
+class _TableLabels:
     """What the tables say of each image: its label, and the table and row that give it."""
 
     def __init__(self, files: Files, tables: Sequence[Table], options: ReadOptions) -> None:
@@ -319,7 +325,7 @@ def _one_to_one(pairs: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
     return mapping if len(distinct) == len(mapping) == len(set(mapping.values())) else {}
 
 
-def _compared(rows: _Rows, base: Labelling) -> list[tuple[int, Value, str]]:
+def _compared(rows: _TableLabels, base: Labelling) -> list[tuple[int, Value, str]]:
     """The row, the table's label and the folder's of each image that has both."""
     plain = {value: _plain(value) for value in set(rows.values) if value is not None}
     labels = base.files.labels.tolist()
@@ -336,7 +342,9 @@ def _spelling(name: Value) -> Value:
     return name.lstrip("0") or "0" if name.isdigit() else "".join(layout.words(name))
 
 
-def _as_folder_classes(rows: _Rows, base: Labelling, tables: list[Table]) -> Labelling | None:
+def _as_folder_classes(
+    rows: _TableLabels, base: Labelling, tables: list[Table]
+) -> Labelling | None:
     """If the tables only repeat the class folders: those, and the tables' labels for the rest."""
     pairs = {(value, folder) for _, value, folder in _compared(rows, base)}
     mapping = _one_to_one(pairs)
@@ -378,7 +386,7 @@ def _as_folder_classes(rows: _Rows, base: Labelling, tables: list[Table]) -> Lab
     )
 
 
-def _outranks_folders(rows: _Rows, base: Labelling, tables: list[Table]) -> bool:
+def _outranks_folders(rows: _TableLabels, base: Labelling, tables: list[Table]) -> bool:
     """Whether tables that differ from the class folders give the labels. Refuses if in doubt."""
     table, compared = tables[0], _compared(rows, base)
     if table.columns.is_requested or _only_group(base):
@@ -490,7 +498,7 @@ def _from_names(base: Labelling, lists: list[Table], tables: list[Table], source
 
 
 def _from_tables(
-    rows: _Rows,
+    rows: _TableLabels,
     lists: list[Table],
     folders: Sequence[ImageFolder],
     base: Labelling | None,
@@ -553,7 +561,7 @@ def _from_tables(
     )
 
 
-def _label_by_folders(rows: _Rows, base: Labelling, splits: np.ndarray) -> None:
+def _label_by_folders(rows: _TableLabels, base: Labelling, splits: np.ndarray) -> None:
     """A split that no table labels keeps its class folders, if they are the tables' classes."""
     known, listed = {_plain(value) for value in set(rows.values) if value}, rows.listed()
     for split in set(splits.tolist()) - set(splits[listed].tolist()) - {SKIPPED}:

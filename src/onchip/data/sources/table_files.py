@@ -181,7 +181,9 @@ def _json_tables(text: str, path: str, name: str) -> Iterator[RawTable]:
     one_a_line = len(lines) > 1 and all(
         re.fullmatch(r"\s*[{\[].*[}\]]\s*", s) for _, s in lines[:1]
     )
-    if not (one_a_line or (lines and path.lower().endswith(("jsonl", "ndjson")))):
+    if not (
+        one_a_line or (path.lower().endswith(("jsonl", "ndjson")) and text.lstrip()[:1] == "{")
+    ):
         yield from _tables_in(_parsed(text, path, 1), path, name)
         return
     records = [(number, _parsed(line, path, number)) for number, line in lines]

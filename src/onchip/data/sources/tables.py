@@ -33,6 +33,7 @@ NAMED_FOR_LABELS = re.compile(r"label|annot|truth|solution", re.IGNORECASE)
 NAMED_FOR_OUTPUT = re.compile(r"submission|predict|fixes", re.IGNORECASE)
 # Columns of the files that `onchip predict` and `onchip review` write.
 OUTPUT_HEADINGS = {"confidence", "confidences", "suggested", "action"}
+TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 # Label Studio puts this before the name of an uploaded file.
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 # More files of one type in a folder each describe one image, unless they are named after splits.
@@ -300,6 +301,8 @@ def _matched(
     header, rows = raw.header, raw.rows
     if header is None:
         header, rows = _header_and_body(rows, file_column, index)
+    if rows and TOTAL.fullmatch(name := _cell(rows[-1][1], file_column)) and not index.find(name):
+        rows = rows[:-1]
     keys = set(map(heading_key, header))
     if others is not None and (keys & OUTPUT_HEADINGS or {"path", "value", "truth"} <= keys):
         return None

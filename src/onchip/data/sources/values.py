@@ -75,7 +75,11 @@ def text_of(value: object) -> Value:
 
 def plain_number(text: str) -> str:
     """`1.0` and `1.00e+00` as `1`. Other text, including `01` and the id `12e3`, is kept."""
-    if "." in text and NUMBER.fullmatch(text) and abs(number := float(text)) < 2**53:
+    if (
+        re.search(r"\.|[eE][+-]", text)
+        and NUMBER.fullmatch(text)
+        and abs(number := float(text)) < 2**53
+    ):
         return str(int(number)) if number.is_integer() else text
     return text
 
@@ -242,7 +246,7 @@ def _separator(
     elif separator == "," and numbered and max(lengths) == 2:
         if PLURAL_HEADING.search(column):
             return separator
-        if _is_quantity(column):
+        if is_quantity(column):
             return None
         raise InputError(
             f"In {origin}, {','.join(joined[0])!r} may be a decimal number or two labels.",
@@ -265,7 +269,8 @@ def _separator(
     return None
 
 
-def _is_quantity(column: str) -> bool:
+def is_quantity(column: str) -> bool:
+    """Whether a heading, such as `age`, names a measurement."""
     return not (QUANTITY_WORDS.isdisjoint(words(column)) or CLASS_HEADING.search(column))
 
 
@@ -277,15 +282,18 @@ def _refuse_damaged_numbers(
     numeric = [text for text in texts if NUMBER_WITH_UNIT.fullmatch(text)]
     odd = [text for text in texts if not (NUMBER.fullmatch(text) or DECIMAL_COMMA.fullmatch(text))]
     has_fractions = any("." in text for text in numeric)
-    is_varied = len(numeric) > (5 if has_fractions or _is_quantity(column) else FEW_VALUES)
+    is_varied = len(numeric) > (5 if has_fractions or is_quantity(column) else FEW_VALUES)
     is_rare = sum(counts.values()) < 5 * len(counts)
-    is_suspect = _is_quantity(column) or (is_rare and not CLASS_HEADING.search(column))
+    is_suspect = is_quantity(column) or (is_rare and not CLASS_HEADING.search(column))
     if odd and is_varied and is_suspect and len(numeric) >= 0.8 * len(counts):
         raise InputError(
             f"{_place_of(odd[0], splits)} has {odd[0]!r}, in a column of {len(numeric):,} "
             "different numbers. They may be a quantity, or classes.",
             "Write plain numbers to predict a quantity, or give --task single.",
         )
+    plain = [text for text in texts if re.fullmatch(r"-?[0-9]+", text)]
+    if len(plain) > 1 and len(odd) == 1 == counts[odd[0]] and re.search(r"[^0-9 ,;|]", odd[0]):
+        notes.warn(f"{_place_of(odd[0], splits)} has {odd[0]!r} among labels that are numbers.")
 
 
 def _inferred_task(
@@ -295,14 +303,14 @@ def _inferred_task(
     several = (parts for value in counts if len(parts := _parts(value, separator)) > 1)
     if example := next(several, None):
         return "multi", f"an image has {' and '.join(example[:2])}"
-    if _is_quantity(column):
+    if is_quantity(column):
         counts = {str(v).replace(",", "."): count for v, count in counts.items()}
     if len(counts) < 2 or not all(isinstance(v, str) and NUMBER.fullmatch(v) for v in counts):
         return "single", ""
     numbers, rows = np.array([float(str(value)) for value in counts]), sum(counts.values())
     many, rare = len(numbers) > FEW_VALUES, rows < 5 * len(numbers)
     if (numbers != np.rint(numbers)).any():
-        if many or (len(numbers) > 5 and (rows < 2 * len(numbers) or _is_quantity(column))):
+        if many or (len(numbers) > 5 and (rows < 2 * len(numbers) or is_quantity(column))):
             return "number", f"the labels are {len(numbers):,} different numbers with fractions"
         notes.note(f"The numbers in {origin} are read as classes. --task number predicts a value.")
         return "single", ""
@@ -310,11 +318,11 @@ def _inferred_task(
     generic = GENERIC_HEADING.fullmatch(column)
     if CLASS_HEADING.search(column):
         return "single", ""
-    is_quantity = _is_quantity(column)
+    is_measured = is_quantity(column)
     is_sparse = len(numbers) > 5 and rows < 2 * len(numbers) and not counted
     is_plausible = generic and (counted or not rare) if many else not is_sparse
-    if is_plausible and not (is_quantity and len(numbers) > 5):
-        if is_quantity or (len(numbers) > 5 and (not counted or (many and rare))):
+    if is_plausible and not (is_measured and len(numbers) > 5):
+        if is_measured or (len(numbers) > 5 and (not counted or (many and rare))):
             notes.note(
                 f"The {len(numbers):,} different numbers in {origin} are read as classes. "
                 "To predict a quantity, give --task number."
@@ -328,6 +336,7 @@ def _inferred_task(
 
 
 def _place_of(value: Value, splits: Mapping[str, RawSplit]) -> str:
+    """Where `value` is first written."""
     split = next(split for split in splits.values() if value in (split.values or ()))
     place = split.where(list(split.values or ()).index(value))
     return place[0].upper() + place[1:] if place.startswith(("line ", "row ", "the ")) else place
