@@ -33,7 +33,7 @@ def model_file(tmp_path):
 @pytest.fixture
 def no_foxes():
     """A reference to which the images of a cat and a dog are known, and that of a fox is not."""
-    return Reference(np.int8([[127, 0, 0], [0, 127, 0]]), np.zeros(3, np.float32), 0.5)
+    return Reference(np.int8([[127, 0, 0], [0, 127, 0]]), 0.5)
 
 
 @pytest.fixture(scope="session")

@@ -137,7 +137,7 @@ def test_the_unknown_output_follows_the_reference(request, tmp_path, to):
     pixels = probes(PHOTOS.shape)
     features = ((pixels - PHOTOS.mean) / PHOTOS.std).reshape(6, -1).astype(np.float32)
     rows = np.int8(np.round(features[:2] * 40))
-    reference = Reference(rows, np.zeros(features.shape[1], np.float32), 0.05)
+    reference = Reference(rows, 0.05)
     if to == "tflite":
         request.getfixturevalue("litert")
     result = onchip.export(

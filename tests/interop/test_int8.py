@@ -72,7 +72,7 @@ def test_int8_goes_with_any_size(trained, tmp_path):
 def test_every_candidate_runs_and_is_close(tmp_path, writer, name):
     to, module = writer
     rows = np.random.default_rng(0).integers(-127, 127, (5, 16), np.int8)
-    path = stored(tmp_path, name, Reference(rows, np.zeros(16, np.float32), 0.5))
+    path = stored(tmp_path, name, Reference(rows, 0.5))
     onchip.export(path, out=tmp_path / f"m.{to}", unknown=True)
     content, pixels = (tmp_path / f"m.{to}").read_bytes(), probes(PHOTOS.shape)
     job = quantize.Quantization(load_model(path).model.card, pixels, pixels, None, None, 1)

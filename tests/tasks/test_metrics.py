@@ -128,4 +128,4 @@ def test_about_95_percent_of_images_like_the_held_out_ones_are_not_unknown():
 
 @pytest.mark.parametrize("features", [2, 384, 1280, 25088])
 def test_a_full_reference_is_under_2_mb(features):
-    assert unknown.capacity(features) * features + 4 * features < 2_000_000
+    assert unknown.capacity(features) * features < 2_000_000

@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 1024
 
 def capacity(features: int) -> int:
     """How many training images a reference can hold, for this many features an image."""
-    return max(1, MAX_BYTES // features - 4)
+    return max(1, MAX_BYTES // features)
 
 
 def build_reference(train: np.ndarray, held_out: np.ndarray) -> Reference:
@@ -34,14 +34,12 @@ def build_reference(train: np.ndarray, held_out: np.ndarray) -> Reference:
     Returns:
         The reference.
     """
-    centre = np.zeros(train.shape[1], np.float32)
-    centred = train - centre
-    scale = 127 / np.maximum(np.abs(centred).max(-1, keepdims=True), 1e-30)
-    rows = np.round(centred * scale).astype(np.int8)
-    found = np.sort(Detector(Reference(rows, centre, 0.0)).distances(held_out))
+    scale = 127 / np.maximum(np.abs(train).max(-1, keepdims=True), 1e-30)
+    rows = np.round(train * scale).astype(np.int8)
+    found = np.sort(Detector(Reference(rows, 0.0)).distances(held_out))
     # The conformal rank: with it the expected share holds for new images, however few these are.
     rank = min(len(found), math.ceil(PASS_SHARE * (len(found) + 1)))
-    return Reference(rows, centre, float(found[rank - 1]) + 1e-4)
+    return Reference(rows, float(found[rank - 1]) + 1e-4)
 
 
 class Detector:
@@ -52,7 +50,7 @@ class Detector:
 
     def distances(self, features: np.ndarray) -> np.ndarray:
         """For each row of `features`, the cosine distance to the nearest training image."""
-        unit = _unit(features.astype(np.float32) - self._reference.centre, np)
+        unit = _unit(features.astype(np.float32), np)
         parts = np.array_split(unit, max(1, len(unit) // _ROWS_AT_ONCE))
         return 1 - np.concatenate([(part @ self._rows.T).max(-1) for part in parts])
 
@@ -64,7 +62,7 @@ class Detector:
 def distances(reference: Reference, features: jax.Array) -> jax.Array:
     """`Detector.distances` in JAX, for a compiled program or an export."""
     rows = _unit(reference.features.astype(np.float32), np)
-    return 1 - (_unit(features.astype(np.float32) - reference.centre, jnp) @ rows.T).max(-1)
+    return 1 - (_unit(features.astype(np.float32), jnp) @ rows.T).max(-1)
 
 
 def _unit(rows: Any, xp: Any) -> Any:

@@ -72,8 +72,6 @@ class Reference:
 
     features: np.ndarray
     """int8 (images, features). Only each row's direction matters."""
-    centre: np.ndarray
-    """float32 (features,), which is subtracted from features before they are compared."""
     threshold: float
     """An image is unknown if its cosine distance to every row is above this."""
 
@@ -94,7 +92,7 @@ def encode_model(model: Model) -> bytes:
     header = {"format": formats.format_for(model.card.task), "card": model.card.stored()}
     if reference := model.reference:
         header["unknown_threshold"] = reference.threshold
-        weights |= {"reference/features": reference.features, "reference/centre": reference.centre}
+        weights["reference/features"] = reference.features
     return formats.encode_tensors(header, weights)
 
 
@@ -106,5 +104,5 @@ def read_model(path: Path) -> Model:
     params, state, stored = (
         formats.strip_prefix(p, weights) for p in ("params", "state", "reference")
     )
-    reference = Reference(**stored, threshold=header["unknown_threshold"]) if stored else None
+    reference = Reference(stored["features"], header["unknown_threshold"]) if stored else None
     return Model(card, params, state, reference)

@@ -18,7 +18,7 @@ from onchip.tasks.base import ENOUGH_IMAGES, join
 from onchip.training.features import Features
 from onchip.training.setup import PhaseSetup, TrainSetup
 
-MAX_REFERENCE_IMAGES, MAX_THRESHOLD_IMAGES = 4096, 1024
+MAX_REFERENCE_IMAGES, MAX_THRESHOLD_IMAGES = 4096, 512
 REFERENCE_SHARE, MIN_REFERENCE_IMAGES = 0.02, 512
 """A reference that needs a forward pass has this share of the images trained on, or this many."""
 DIVERGED_RATIO, PEAK_RATIO = 20, 1000
@@ -40,28 +40,29 @@ def final_model(phase: PhaseSetup, variables: Variables) -> Model:
 
 
 def _reference(phase: PhaseSetup, variables: Variables) -> Reference | None:
-    setup = phase.setup
-    train, held_out = setup.stores["train"], setup.stores[setup.monitored_split]
-    held_rows = _spread(held_out.labels, MAX_THRESHOLD_IMAGES)
-    stored = phase.sources["train"], phase.sources[setup.monitored_split]
-    if isinstance(stored[0], Features):
-        rows = _spread(train.labels, min(MAX_REFERENCE_IMAGES, unknown.capacity(*stored[0].shape)))
-        read = (
-            source.read(chosen) for source, chosen in zip(stored, (rows, held_rows), strict=True)
-        )
-        found = [values[valid] for values, _, _, valid in read]
-    elif count := phase.evaluator.feature_count:
-        trained = (phase.schedule.last - phase.schedule.first) * phase.schedule.phase.batch_size
-        wanted = max(MIN_REFERENCE_IMAGES, 4 * setup.card.outputs, int(REFERENCE_SHARE * trained))
-        rows = _spread(train.labels, min(wanted, MAX_REFERENCE_IMAGES, unknown.capacity(count)))
-        on_device = to_device(variables, setup.target.replicated)
-        sources = _plain_sample(setup, rows), held_out.take(held_rows)
-        joined = (join(phase.evaluator.run(on_device, source, "features")) for source in sources)
-        found = [values[valid].reshape(-1, count) for values, _, valid in joined]
-    else:
+    """Val and test both set the threshold, which does not affect any score."""
+    setup, schedule, train = phase.setup, phase.schedule, phase.sources["train"]
+    on_features = isinstance(train, Features)
+    if not (count := train.shape[0] if on_features else phase.evaluator.feature_count):
         return None
-    usable = all(len(values) and np.isfinite(values).all() for values in found)
-    return unknown.build_reference(*found) if usable else None
+    wanted = min(MAX_REFERENCE_IMAGES, unknown.capacity(count))
+    if not on_features:
+        trained = (schedule.last - schedule.first) * schedule.phase.batch_size
+        share = int(REFERENCE_SHARE * trained)
+        wanted = min(wanted, max(MIN_REFERENCE_IMAGES, 4 * setup.card.outputs, share))
+    on_device = None if on_features else to_device(variables, setup.target.replicated)
+    found = []
+    for split, store in setup.stores.items():  # Train comes first.
+        rows = _spread(store.labels, wanted if split == "train" else MAX_THRESHOLD_IMAGES)
+        if on_device is None:
+            values, _, _, valid = phase.sources[split].read(rows)
+        else:
+            sample = _plain_sample(setup, rows) if split == "train" else store.take(rows)
+            values, _, valid = join(phase.evaluator.run(on_device, sample, "features"))
+        found.append(values[valid].reshape(-1, count))
+    pair = found[0], np.concatenate(found[1:])
+    usable = all(len(values) and np.isfinite(values).all() for values in pair)
+    return unknown.build_reference(*pair) if usable else None
 
 
 def _spread(labels: np.ndarray, count: int) -> np.ndarray:
