@@ -69,7 +69,7 @@ def _probes_of_other_sizes(preprocess: Preprocess) -> list[np.ndarray]:
     """Wide, tall and small. Their sides are odd, so that no pixel has two nearest neighbours."""
     side = min(max(preprocess.shape[:2]), 512)
     sizes = (2 * side, 3 * side), (5 * side // 2, 3 * side // 2), (side // 2, side // 2)
-    return [np.uint8(probes((h | 1, w | 1, 3))[n + 1]) for n, (h, w) in enumerate(sizes)]
+    return [probes((h | 1, w | 1, 3))[n + 1].astype(np.uint8) for n, (h, w) in enumerate(sizes)]
 
 
 def _error(card: ModelCard, found: np.ndarray, wanted: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 """Puts `data.decode.fit` in front of an ONNX model, so that it takes an image of any size."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +14,10 @@ from onchip.exporting.onnx.builder import Builder, ints
 RESIZED = "resized_pixels"
 LUMA = np.array([[19595], [38470], [7471]], np.float32) / 65536
 """Pillow's weights of red, green and blue. Their sum with 8-bit values is exact in float32."""
-FILTERS = {"bilinear": {"mode": "linear"}, "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5}}
+FILTERS: dict[str, dict[str, Any]] = {
+    "bilinear": {"mode": "linear"},
+    "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5},
+}
 
 
 def add_resizing(model: onnx.ModelProto, preprocess: Preprocess) -> None:
