@@ -99,7 +99,7 @@ def review(
         found = find(
             setup.task,
             images,
-            l2=None if dataset.task == "number" else loss.l2,
+            l2=None if loss.tune_l2 else loss.l2,
             balance=loss.balance,
             group_by=group_by,
             decided={line["path"] for line in earlier},

@@ -77,7 +77,7 @@ def cross_validate(problem: LinearProblem, folds: Folds, l2: float) -> dict[str,
     divisible = all(len(np.unique(folds.fold[mask])) > 1 for mask in masks)
     small = count * len(task.card.classes) <= 50 * MAX_LABELS
     masks = masks if divisible and small else masks[:1]
-    logits = problem.out_of_fold(folds, [(l2, mask) for mask in masks])
+    logits = np.concatenate([problem.out_of_fold(folds, [(l2, mask)]) for mask in masks])
     whole, *parts = results = [problem.evaluate(one) for one in logits]
     curve = []
     for chosen in ([3], [1, 2], [0]) if parts else ([0],):

@@ -15,7 +15,9 @@ from onchip.data import split
 from onchip.tasks import EvalResult, Outputs, Task, task_of
 
 FOLDS = 5
-MAX_ITERATIONS, HISTORY, TOLERANCE = 100, 8, 1e-3
+MAX_ITERATIONS, HISTORY = 100, 8
+TOLERANCE, FOLD_TOLERANCE = 1e-3, 5e-3
+"""On the length of the gradient. A fit that is only scored may stop sooner."""
 CURVATURE = 0.1
 """A typical second derivative of the loss by a logit. It affects only the speed of solving."""
 MAX_LOGITS = 20_000_000
@@ -126,7 +128,7 @@ class LinearProblem:
 
     def fit(self, l2: float) -> tuple[np.ndarray, np.ndarray]:
         """The kernel (features, outputs) and the bias that are best on all the images."""
-        (solved,) = self._solve(np.ones((1, len(self.labels)), bool), np.array([l2]))
+        (solved,) = self._solve(np.ones((1, len(self.labels)), bool), np.array([l2]), TOLERANCE)
         kernel = self._axes @ solved[:-1]
         return kernel, solved[-1] - self._mean @ kernel
 
@@ -153,7 +155,8 @@ class LinearProblem:
             masks = np.stack([folds.fold != fold for _, fold in some])
             for mask, (index, _) in zip(masks, some, strict=True):
                 mask &= True if settings[index][1] is None else settings[index][1]
-            solved = self._solve(masks, np.array([settings[index][0] for index, _ in some]))
+            penalties = np.array([settings[index][0] for index, _ in some])
+            solved = self._solve(masks, penalties, FOLD_TOLERANCE)
             for (index, fold), kernel in zip(some, solved, strict=True):
                 held = folds.fold == fold
                 logits[index, held] = self._inputs[held] @ kernel
@@ -172,7 +175,7 @@ class LinearProblem:
         ranks = [self.task.rank(r.metrics[self.task.metric], r.loss) for r in results]
         return tried[ranks.index(max(ranks))]
 
-    def _solve(self, masks: np.ndarray, l2: np.ndarray) -> np.ndarray:
+    def _solve(self, masks: np.ndarray, l2: np.ndarray, tolerance: float) -> np.ndarray:
         """(fits, inputs, outputs): a fit to each row of `masks`, with that entry of `l2`."""
         rows = np.flatnonzero(masks.any(0))
         inputs = self._inputs if len(rows) == masks.shape[1] else self._inputs[rows]
@@ -198,7 +201,7 @@ class LinearProblem:
         gradient = times(errors(logits), inputs)
         history: History = collections.deque(maxlen=HISTORY)
         for _ in range(MAX_ITERATIONS):
-            unsolved = _dot(gradient, gradient * inverse_hessian) > TOLERANCE**2
+            unsolved = _dot(gradient, gradient * inverse_hessian) > tolerance**2
             if not unsolved.any():
                 break
             step = -_lbfgs_direction(gradient, inverse_hessian, history) * unsolved
