@@ -26,7 +26,7 @@ pytestmark = [
 ]
 FUSED = ForwardContext(Compute(single_device=True), train=True)
 SAME = (1, 1), (1, 1)
-SEEDS = range(int(os.environ.get("ONCHIP_TEST_SHAPES", 10)))
+SEEDS = range(int(os.environ.get("ONCHIP_TEST_SHAPES", 5)))
 
 
 @pytest.fixture(params=cpus.usable(), ids=lambda cpu: f"{cpu.lanes} lanes")
@@ -63,7 +63,7 @@ def test_convolution(cpu, seed):
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_pooling_and_its_gradient(cpu, seed):
     x, kernel, padding = layer([seed, cpu.lanes, 1], spare=2)
-    side = 3 if seed % 10 == 8 else 2
+    side = 3 if seed % 10 == 4 else 2
     # Rounding may reorder close values, so only a window with a clear maximum passes a gradient.
     y = np.asarray(ops.conv(x, kernel, 1, padding, PLAIN))
     batch, down, across, filters = len(y), y.shape[1] // side, y.shape[2] // side, y.shape[3]

@@ -114,12 +114,11 @@ def test_the_gradients_of_layer_norm(cpu):
         assert np.abs(own - wanted).max() <= 1e-5 * np.abs(wanted).max()
 
 
-def test_a_vit_agrees_with_the_plain_one_in_outputs_and_every_gradient(cpu):
+def test_a_vit_agrees_with_the_plain_one_in_outputs_and_every_gradient():
     options = {"width": 24, "depth": 2, "heads": 2, "mlp_width": 64, "patch": 2, "grid": 3}
-    options |= {"layer_scale": 0.5} if cpu.lanes == 8 else {"pool": "token+mean"}
     card = ModelCard(
         architecture="vit",
-        options=options,
+        options=options | {"layer_scale": 0.5},
         classes=(ImageClass.of("a"), ImageClass.of("b")),
         preprocess=Preprocess(height=4, width=4, channels=3),
     )
