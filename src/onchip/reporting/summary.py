@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, cast
 
-from onchip.core.text import duration, first_few, flops, format_bytes, number
+from onchip.core.text import duration, flops, format_bytes, number
 from onchip.runs.record import Cost, HardwareRecord, RunRecord
 from onchip.runs.scores import format_loss, score_line
 
@@ -71,12 +71,12 @@ def result_rows(record: RunRecord) -> list[tuple[str, str]]:
 
 
 def describe_classes(record: RunRecord) -> str:
-    """What the model predicts, with the first names."""
+    """What the model predicts."""
     names = record["classes"]
     if record.get("task") == "number":
         return f"the number {names[0]!r}"
     kind = "labels, several an image" if record.get("task") == "multi" else "classes"
-    return f"{len(names):,} {kind} ({first_few(names)})"
+    return f"{len(names):,} {kind}"
 
 
 def receipt_rows(record: RunRecord) -> list[tuple[str, str]]:

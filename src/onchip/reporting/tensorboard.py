@@ -111,9 +111,9 @@ class TensorBoardLogger(Callback):
             names = (name for name in params if name.startswith(changing))
             self._files["train"].write(step, *(histogram(f"weights/{n}", params[n]) for n in names))
         compile_s = 0 if self._visualizer_ready else COMPILE_SECONDS_A_WEIGHT * len(params)
-        if not self._visualizer_failed and (
-            last or (self._on_pixels and compile_s < self._seconds_left())
-        ):
+        # A frozen network's activations do not change, so they are not worth a compile.
+        affordable = last or compile_s < self._seconds_left()
+        if self._on_pixels and affordable and not self._visualizer_failed:
             self._activations(step, weights)
 
     def _activations(self, step: int, weights: tuple[Weights, Weights]) -> None:
