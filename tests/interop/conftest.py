@@ -57,3 +57,11 @@ def scrambled():
         return model
 
     return scramble
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation():
+    """These tests compile hundreds of small programs and run each about once."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
