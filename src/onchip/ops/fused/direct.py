@@ -221,7 +221,7 @@ def gradient_sums(shape: Shape, activation: Activation, cpu: Cpu) -> Kernel:
             (buffers["sums"] + part * (2 * channels) + at).store((memory + at).load(lanes))
 
     arguments = {"dy": shape, "z": shape, "gain": (channels,), "offset": (channels,)}
-    results = {"sums": (parts, 2, channels)}
+    results: dict[str, Shape] = {"sums": (parts, 2, channels)}
     return _kernel("direct_sums", cpu, arguments, results, work, parts, 2 * channels)
 
 
