@@ -177,7 +177,7 @@ def test_a_steady_pace_is_found_despite_bursts_and_a_slow_start(each, count, loa
         for n in range(burst)
     ]
     blocks = receipt.seconds_per_step(marks)
-    assert 2 <= len(blocks) <= receipt.MOST_BLOCKS
+    assert 2 <= len(blocks) <= receipt.MAX_BLOCKS
     np.testing.assert_allclose(blocks, each, rtol=1e-6)
 
 

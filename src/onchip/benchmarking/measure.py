@@ -190,7 +190,7 @@ def _enough(marks: list[receipt.Mark], seconds: float, left: float) -> bool:
         return False
     # One more mark, and the dispatch that is under way by then, must end before the deadline.
     if left < 2 * (marks[-1][0] - marks[-2][0]) + TIME_TO_REPORT_S and len(marks) > 3:
-        return marks[-1][0] - marks[1][0] > 5 * receipt.SHORTEST_BLOCK_S
+        return marks[-1][0] - marks[1][0] > 5 * receipt.MIN_BLOCK_S
     timed = marks[-1][0] - marks[0][0]
     return timed >= seconds and len(receipt.seconds_per_step(marks)) >= ENOUGH_BLOCKS
 

@@ -1,1 +1,1 @@
-"""The machine: probe (facts), diagnose (facts to findings), select, witness and chip figures."""
+"""The machine: probe (facts), diagnose (facts to findings), select, monitors and chip figures."""
