@@ -22,6 +22,7 @@ from onchip.data.store import memory_store
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_steps_reports_onchip_and_names_an_absent_peer(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(steps, "missing", lambda library, *_: [library])
     out = tmp_path / "new" / "steps.json"
@@ -96,6 +97,7 @@ def test_the_clock_pauses_for_evaluations_and_a_miss_counts_as_infinite():
     assert accuracy.median([hit, miss, miss]) == math.inf
 
 
+@pytest.mark.long
 def test_a_whole_run_gives_its_accuracy_and_time(tmp_path):
     data, out = stripes_file(tmp_path / "stripes.npz"), tmp_path / "out.json"
     quick = ["--fashion", str(data), "--seeds", "1", "--max-steps", "1", "--out", str(out)]

@@ -21,8 +21,14 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+LONG_PAGES = ("tour", "keras", "models", "export")
 EXAMPLES = [
-    pytest.param(language, "\n".join(blocks), id=f"{path.stem}-{language}")
+    pytest.param(
+        language,
+        "\n".join(blocks),
+        id=f"{path.stem}-{language}",
+        marks=[pytest.mark.long] * (path.stem in LONG_PAGES),
+    )
     for path, text in PAGES.items()
     for language in ("sh", "python")
     if (blocks := re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
@@ -62,7 +68,7 @@ def test_the_manual_names_every_option_and_none_that_is_gone():
     manual = "\n".join(PAGES.values())
     assert sorted(name for name in known - {"--version", "--search"} if name not in manual) == []
     commands = re.findall(r"(?:^|`)onchip [a-z][^`\n#]*", manual, re.MULTILINE)
-    assert set(re.findall(r"--[a-z-]+", " ".join(commands))) - known - {"--help"} == set()
+    assert set(re.findall(r"--[a-z0-9-]+", " ".join(commands))) - known - {"--help"} == set()
 
 
 def test_the_recipe_page_names_every_recipe_and_key():

@@ -15,7 +15,7 @@ NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "tpu.ipynb"
 SMALL = 'DEVICE, DATA, OPTIONS = "cpu", "few.npz", {"max_steps": 2, "batch_size": 16}'
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_notebook_trains_reloads_and_plots_on_the_cpu(tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     pytest.importorskip("ipykernel")

@@ -57,7 +57,7 @@ def test_steps_are_timed_in_a_child_and_the_parent_never_imports_jax(tiny):
     assert onchip.compare(result)["groups"][0]["rows"][0]["device_count"] == 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_time_to_accuracy_agrees_with_a_run_of_the_same_seed(tiny):
     data = (stripes(96), stripes(30, seed=1))
     common = {"recipe": tiny, "device": "cpu", "price": 36}

@@ -118,6 +118,7 @@ def test_missing_table_is_an_error(own_table):
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(0, len(OWN)), st.integers(0, 6), st.binary(max_size=4))
+@pytest.mark.slow
 def test_damaged_table_is_read_or_refused(own_table, at, cut, insert):
     own_table.write_bytes(OWN.encode()[:at] + insert + OWN.encode()[at + cut :])
     with contextlib.suppress(InputError):

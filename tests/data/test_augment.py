@@ -25,12 +25,14 @@ def ramps(side):
     return (4 * np.stack([rows, columns, rows], -1)).astype(np.uint8)
 
 
+@pytest.mark.slow
 def test_flips_and_turns_give_the_eight_symmetries():
     expected = {np.rot90(p, k).tobytes() for p in (NOISE, NOISE[:, ::-1]) for k in range(4)}
     images = varied(NOISE, flip=True, quarter_turns=True).astype(np.uint8)
     assert {image.tobytes() for image in images} == expected
 
 
+@pytest.mark.slow
 def test_shifts_are_whole_pixels_into_a_mirror_image():
     padded = np.pad(NOISE, ((1, 1), (1, 1), (0, 0)), "reflect")
     expected = {padded[y : y + 16, x : x + 16].tobytes() for y in range(3) for x in range(3)}
@@ -39,6 +41,7 @@ def test_shifts_are_whole_pixels_into_a_mirror_image():
     } == expected
 
 
+@pytest.mark.slow
 def test_crops_have_the_asked_area_and_proportions_in_the_original():
     images = varied(ramps(32), aspect=1.5, crop_area=(0.2, 0.5))
     height = (images[:, 12, 8, 0] - images[:, 4, 8, 0]) / 64
@@ -47,6 +50,7 @@ def test_crops_have_the_asked_area_and_proportions_in_the_original():
     assert (1.5 * width / height).min() > 0.72 and (1.5 * width / height).max() < 1.38
 
 
+@pytest.mark.slow
 def test_rotations_are_in_degrees():
     images = varied(ramps(16), rotate=20)
     rows, columns, _ = (images[:, 8, 11] - images[:, 8, 4]).T
@@ -54,6 +58,7 @@ def test_rotations_are_in_degrees():
     assert -20.1 < angles.min() < -15 and 15 < angles.max() < 20.1
 
 
+@pytest.mark.slow
 def test_colour_changes_leave_grey_grey():
     images = varied(np.full((16, 16, 3), 100, np.uint8), hue=0.5, saturation=1, brightness=0.1)
     assert np.ptp(images, axis=-1).max() < 0.01
@@ -71,6 +76,7 @@ def test_choices_replace_flips_and_rotations_alone():
         usual.with_choice("flips")
 
 
+@pytest.mark.slow
 def test_erasing_blanks_one_whole_square_anywhere_in_half_of_the_pictures():
     images = varied(np.full((16, 16, 3), 100, np.uint8), erase=0.25)
     erased = [np.argwhere(image == 0) for image in images if (image != 100).any()]
@@ -81,6 +87,7 @@ def test_erasing_blanks_one_whole_square_anywhere_in_half_of_the_pictures():
 
 
 @pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.slow
 def test_warping_reads_each_channel_bilinearly(channels):
     picture = NOISE[:, :11, :channels]
     rows, columns = np.random.default_rng(1).uniform(0, 1, (2, 9, 7)) * [[[15]], [[10]]]

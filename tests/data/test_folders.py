@@ -65,6 +65,7 @@ CONTAINERS = {
 
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_layout(tmp_path, layout, container):
     files, expected = LAYOUTS[layout]
     dataset = open_data(CONTAINERS[container](tmp_path, files))

@@ -238,6 +238,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize(("kind", "name"), [(k, name) for k in KINDS for name in KINDS[k]])
+@pytest.mark.slow
 def test_layout(tmp_path, kind, name):
     files, expected = KINDS[kind][name]
     dataset = open_data(folder(tmp_path, files))

@@ -48,6 +48,7 @@ def step(request, tmp_path_factory):
     return lower(target, tmp_path_factory.mktemp("step")), short
 
 
+@pytest.mark.slow
 def test_convolutions_are_plain_and_in_half_precision(step):
     lowered, short = step
     operands = re.findall(r"stablehlo\.convolution.* : \((.*)\) ->", lowered.as_text())

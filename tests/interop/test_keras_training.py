@@ -194,6 +194,7 @@ def test_code_in_a_live_model_is_refused_too(keras):
             load_model(model)
 
 
+@pytest.mark.long
 def test_keras_starts_on_jax_and_leaves_the_home_folder_alone(keras, tmp_path):
     script = (
         "import os, sys; from onchip.core.extras import load_keras;"

@@ -36,6 +36,7 @@ def run(network, train, seed=0, weights=None):
 
 
 @pytest.mark.parametrize("dropout_stream", [True, False])
+@pytest.mark.slow
 def test_dropout_follows_train_and_the_key(dropout_stream):
     network = from_flax(Net(dropout_stream=dropout_stream), CARD, Compute())
     assert np.array_equal(run(network, True, 1)[0], run(network, True, 1)[0])
@@ -51,6 +52,7 @@ def test_statistics_are_right_after_one_step():
     np.testing.assert_allclose(state["norm.var"], IMAGES.var(), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_only_write_back_changes_the_module():
     module = Net()
     network = from_flax(module, CARD, Compute())
@@ -72,6 +74,7 @@ def test_flax_layers_take_the_precision_of_the_run():
     assert all("f32" not in line for line in products)
 
 
+@pytest.mark.slow
 def test_wrong_modules_are_refused():
     with pytest.raises(InputError, match=r"\(8, 5\) .* \(8, 3\)"):
         run(from_flax(Net(outputs=5), CARD, Compute()), False)

@@ -48,6 +48,7 @@ def layer(seed, spare=0):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_convolution(cpu, seed):
     *arrays, padding = layer([seed, cpu.lanes])
     stride = (1, 2, 1, 1, 3)[seed % 5]
@@ -61,6 +62,7 @@ def test_convolution(cpu, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.slow
 def test_pooling_and_its_gradient(cpu, seed):
     x, kernel, padding = layer([seed, cpu.lanes, 1], spare=2)
     side = 3 if seed % 10 == 4 else 2
@@ -80,12 +82,14 @@ def test_pooling_and_its_gradient(cpu, seed):
 
 
 @pytest.mark.parametrize("classes", [1, 7, 10, 16])
+@pytest.mark.slow
 def test_a_narrow_dense_layer(cpu, classes):
     x, kernel = normal(150, 401), normal(401, classes)
     assert choose.fused_dense_plan(x.shape, kernel.shape, FUSED)
     assert_agree(lambda x, k: ops.dense(x, k, FUSED), jax.numpy.matmul, x, kernel)
 
 
+@pytest.mark.slow
 def test_pooling_breaks_ties_as_lax_does_and_passes_nan_on(cpu):
     x, kernel = normal(2, 9, 8, 3).round(), np.sign(normal(3, 3, 3, 5))
     assert_agree(
@@ -99,6 +103,7 @@ def test_pooling_breaks_ties_as_lax_does_and_passes_nan_on(cpu):
     assert (np.isnan(ops.conv_pool(x, kernel, SAME, 2, FUSED)) == broken.any((2, 4))).all()
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_which_thread_was_first(cpu):
     def gradients(x, kernel):
         return jax.grad(lambda *a: (ops.conv_pool(*a, SAME, 2, FUSED) ** 2).sum(), (0, 1))(
@@ -164,6 +169,7 @@ def test_a_changed_xla_interface_turns_the_kernels_off(old, new, reason, tmp_pat
     assert [reason in line for line in said] == [True] * bool(reason)
 
 
+@pytest.mark.slow
 def test_a_damaged_cached_kernel_is_compiled_again_and_runs_without_a_thread_pool(tmp_path):
     script = """
 import jax, numpy as np

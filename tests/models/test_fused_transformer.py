@@ -37,6 +37,7 @@ def exact_gelu(x):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_a_product_with_any_options(cpu, seed):
     """The sizes leave partial vectors, strips and panels, and blocks that overlap."""
     rng = np.random.default_rng([seed, cpu.lanes])
@@ -66,10 +67,12 @@ def test_a_product_with_any_options(cpu, seed):
     assert np.abs(found - wanted).max() <= 1e-5 * max(1, np.abs(wanted).max())
 
 
+@pytest.mark.slow
 def test_dense_has_both_gradients(cpu):
     assert_agree(lambda x, k: dense(x, k, cpu), jax.numpy.matmul, normal(3, 7, 32), normal(32, 18))
 
 
+@pytest.mark.slow
 def test_a_product_has_the_same_bits_on_any_number_of_cores_and_in_any_layout(cpu):
     left, right = normal(120, 790), normal(790, 192)
     packed = pack(cpu, right)
@@ -88,6 +91,7 @@ def test_gelu_and_its_derivative_are_exact_to_float32(cpu):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.slow
 def test_attention_and_its_gradient(cpu, seed):
     rng = np.random.default_rng([seed, cpu.lanes])
     tokens, channels = int(rng.choice([2, 17, 101, 130])), int(rng.choice([1, 5, 64, 80]))
@@ -104,6 +108,7 @@ def test_attention_and_its_gradient(cpu, seed):
     assert_agree(fused, plain, 6 * normal(*shape.qkv.shape), tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradients_of_layer_norm(cpu):
     (x, dy), (scale, bias) = normal(2, 75, 149) + 3, normal(2, 149)
     y, backward = jax.vjp(
@@ -114,6 +119,7 @@ def test_the_gradients_of_layer_norm(cpu):
         assert np.abs(own - wanted).max() <= 1e-5 * np.abs(wanted).max()
 
 
+@pytest.mark.slow
 def test_a_vit_agrees_with_the_plain_one_in_outputs_and_every_gradient():
     options = {"width": 24, "depth": 2, "heads": 2, "mlp_width": 64, "patch": 2, "grid": 3}
     card = ModelCard(

@@ -48,6 +48,7 @@ def outputs(model, images):
         ("vit", 224, {}, 22_050_664, (14, 14, 384)),
     ],
 )
+@pytest.mark.slow
 def test_published_sizes_and_half_precision(architecture, side, options, weights, feature_map):
     network = build(card(architecture, side, range(1000), **options), Compute("tpu", "bfloat16"))
     assert sum(math.prod(like.shape) for like in network.shapes[0].values()) == weights
@@ -68,6 +69,7 @@ def test_fresh_resnet_blocks_pass_their_input_on():
     assert silent == {f"stages.{s}.{b}.units.1.norm.scale" for s in range(4) for b in range(2)}
 
 
+@pytest.mark.slow
 def test_every_weight_of_a_vit_gets_a_gradient():
     network = build(card("vit", 8, **TINY_VIT, layer_scale=0.1), Compute())
     images = np.random.default_rng(0).standard_normal((2, 8, 8, 3), np.float32)
@@ -79,6 +81,7 @@ def test_every_weight_of_a_vit_gets_a_gradient():
     assert [name for name, value in gradients.items() if not value.any()] == []
 
 
+@pytest.mark.slow
 def test_a_backbone_gives_features_at_any_size_from_the_same_weights():
     params = fresh(card("vit", 12, "", **TINY_VIT)).params
     larger = card("vit", 20, "", **TINY_VIT, pool="token+mean")
@@ -117,6 +120,7 @@ def test_fused_attention_agrees_with_the_plain_one():
 IMAGES = np.random.default_rng(0).standard_normal((3, 4, 4, 3), np.float32)
 
 
+@pytest.mark.slow
 def test_classes_that_stay_keep_their_logits():
     before = fresh(card("stack", 4, "abc", layers=[]))
     after = with_classes(before, classes("cxa"), seed=0)

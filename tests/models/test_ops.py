@@ -35,6 +35,7 @@ WINDOWS = [(1, 1), (2, 2), (3, 3), (5, 5), (4, 3), (1, 7), (7, 1)]
 @pytest.mark.parametrize("stride", [1, 2, 3])
 @few
 @given(convolutions(WINDOWS))
+@pytest.mark.slow
 def test_patches(stride, case):
     *arrays, padding = case
     assert_agree(
@@ -46,6 +47,7 @@ def test_patches(stride, case):
 
 @settings(few, max_examples=10)
 @given(convolutions(WINDOWS))
+@pytest.mark.slow
 def test_fourier(case):
     *arrays, padding = case
     assert_agree(
@@ -64,6 +66,7 @@ def test_fourier(case):
     ],
     ids=["long patches of few channels", "patches of the gradient", "cropped and overpadded"],
 )
+@pytest.mark.slow
 def test_other_gradients_of_patches(shape, kernel, stride, padding):
     assert_agree(
         lambda x, k: patches.conv(x, k, stride, padding),
@@ -75,6 +78,7 @@ def test_other_gradients_of_patches(shape, kernel, stride, padding):
 
 @few
 @given(convolutions([(3, 3), (5, 5), (4, 3)]), st.integers(2, 6))
+@pytest.mark.slow
 def test_winograd(case, tile):
     x, kernel, padding = case
     tile = min(tile, max(winograd.POINTS) + 1 - max(kernel.shape[:2]))
@@ -101,6 +105,7 @@ def test_evaluation_takes_smaller_winograd_tiles():
     assert choose.convolution(*layer, ForwardContext(Compute())) == ("winograd", 4)
 
 
+@pytest.mark.slow
 def test_pooling_after_the_fourier_method():
     x, kernel, padding = normal(16, 7, 9, 16), normal(5, 5, 16, 24), ((2, 2), (2, 2))
     assert choose.convolution(x.shape, kernel.shape, 1, padding, CPU).name == "fourier"
@@ -120,6 +125,7 @@ def test_only_a_cpu_rewrites_convolutions(compute):
 
 @few
 @given(convolutions(WINDOWS, spare=1))
+@pytest.mark.slow
 def test_pooling_within_patches_breaks_ties_as_lax_does(case):
     x, kernel, padding = case
     assert_agree(
@@ -143,6 +149,7 @@ POOLS = [
 
 
 @pytest.mark.parametrize(("shape", "window", "stride", "padding"), POOLS)
+@pytest.mark.slow
 def test_pooling_with_ties(shape, window, stride, padding):
     assert_agree(
         lambda x: ops.max_pool(x, window, stride, padding, CPU),
@@ -158,6 +165,7 @@ def test_max_pooling_passes_nan_on(stride):
 
 
 @pytest.mark.parametrize("shape", [(1, 5, 4, 3), (6, 3, 7, 8), (9, 4)])
+@pytest.mark.slow
 def test_batch_norm(shape):
     arrays = 2 * normal(*shape) + 1, normal(shape[-1]), normal(shape[-1], seed=2)
     assert_agree(
@@ -178,6 +186,7 @@ def test_batch_norm_of_a_constant_is_finite():
 
 
 @pytest.mark.parametrize(("platform", "dtype"), [("gpu", "float16"), ("tpu", "bfloat16")])
+@pytest.mark.slow
 def test_half_precision(platform, dtype):
     def block(run):
         def apply(x, scale):
@@ -202,6 +211,7 @@ def dropped(shape, rate, seed=0, **compute):
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
+@pytest.mark.slow
 def test_dropout_keeps_its_share_independently(rate):
     first, second = dropped((512, 512), rate)
     other_seed, _ = dropped((512, 512), rate, seed=1)

@@ -55,12 +55,14 @@ def assert_close(found, wanted):
 
 
 @pytest.mark.parametrize("train", [True, False])
+@pytest.mark.slow
 def test_tuned_stack_agrees_with_plain(train):
     wanted = step(Compute(plain=True), train)
     for alone in (False, True):
         assert_close(step(Compute(single_device=alone), train), wanted)
 
 
+@pytest.mark.long
 def test_eight_devices_agree_with_one():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
     done = subprocess.run(

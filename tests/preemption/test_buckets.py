@@ -113,6 +113,7 @@ def checkpoint(step):
     return Checkpoint(step, {}, {"weight": np.full(3, step, np.float32)})
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_a_fresh_machine(tiny, stop, bucket, machine, tmp_path):
     bucket.write("data.npz", tiny.data.read_bytes())
     data, out = f"{bucket.address}/data.npz", f"{bucket.address}/run"
@@ -135,6 +136,7 @@ def test_a_run_resumes_on_a_fresh_machine(tiny, stop, bucket, machine, tmp_path)
     assert not copy.checkpoints()
 
 
+@pytest.mark.slow
 def test_each_checkpoint_leaves_at_once_with_its_metrics(bucket, machine):
     machine("only")
     bucket.write("notes.txt", b"the user's")
@@ -148,6 +150,7 @@ def test_each_checkpoint_leaves_at_once_with_its_metrics(bucket, machine):
     assert bucket.read("notes.txt") == b"the user's"
 
 
+@pytest.mark.slow
 def test_what_an_outage_kept_from_the_bucket_is_sent_by_the_next_resume(bucket, machine, outage):
     machine("same")
     with pytest.raises(OnchipError, match="only in"), claim(bucket.address, False) as run:
@@ -166,6 +169,7 @@ def test_what_an_outage_kept_from_the_bucket_is_sent_by_the_next_resume(bucket, 
         assert [int(path.stem[5:]) for path in run.checkpoints()] == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_stale_working_copy_yields_to_the_bucket(bucket, machine, outage, monkeypatch):
     monkeypatch.setattr(mirror, "EXPIRES_AFTER_S", 0.2)
     machine("first")
@@ -193,6 +197,7 @@ def test_a_live_holder_keeps_its_lease(bucket, machine):
     assert list(bucket.listing()) == ["run.json"]
 
 
+@pytest.mark.slow
 def test_a_silent_holder_loses_its_lease_and_stops(tiny, at_step, bucket, machine, monkeypatch):
     machine("first")
     monkeypatch.setattr(mirror, "EXPIRES_AFTER_S", 0.1)
@@ -209,6 +214,7 @@ def test_a_silent_holder_loses_its_lease_and_stops(tiny, at_step, bucket, machin
     successor.confirm()
 
 
+@pytest.mark.slow
 def test_of_several_newcomers_one_gets_the_lease(bucket, machine, monkeypatch):
     monkeypatch.setattr(mirror, "EXPIRES_AFTER_S", 0.5)
     bucket.write(".lease/7", b"its holder is dead")
@@ -277,6 +283,7 @@ def test_a_copy_too_large_for_the_disk_is_refused_first(bucket, tmp_path, monkey
         ("s3://tests/a", {"AWS_SECRET_ACCESS_KEY": "", "AWS_ACCESS_KEY_ID": ""}, "credentials"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_are_named(server, tmp_path, monkeypatch, address, environment, said):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)

@@ -85,6 +85,7 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(monkeypatch, term):
         assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")
 
 
+@pytest.mark.slow
 def test_predict_writes_a_grid_and_a_table(odd_run, tmp_path):
     plot, table = tmp_path / "a.png", tmp_path / "a.csv"
     onchip.predict(odd_run["path"], stripes(3)[0], plot=plot, csv=table, device="cpu")

@@ -41,9 +41,9 @@ def test_the_page_shows_the_run_and_asks_for_nothing(odd_run, visit):
             c,
             "32",
             "11",
-            "100.0%",
-            "95.2%",
-            "90.9%",
+            "100%",
+            "95%",
+            "91%",
         ]
         assert sorted(page.locator("#mistakes small").all_inner_texts()) == ["test/0", "test/1"]
         assert page.locator("#mistakes img").count() == 4

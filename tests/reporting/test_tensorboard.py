@@ -115,6 +115,7 @@ def test_a_histogram_counts_any_values(values, repeats):
     assert sum(parsed.bucket) == pytest.approx(np.isfinite(array).sum(), abs=0.03 * array.size)
 
 
+@pytest.mark.long
 def test_the_real_server_shows_mnist_summaries(tmp_path, visit):
     pytest.importorskip("xprof")
     run = onchip.train(

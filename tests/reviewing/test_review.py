@@ -79,7 +79,7 @@ def test_the_command_prints_the_same_from_cached_features(top, result):
     arguments = list(map(str, ["review", top / "photos", *flags]))
     again = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
     assert again["suspects"] == result["suspects"] and again["features"]["computed"] == 0
-    assert "0 computed, 61 cached" in CliRunner().invoke(app, arguments).stdout
+    assert "0 computed, 61 cached" in " ".join(CliRunner().invoke(app, arguments).stdout.split())
 
 
 def test_bad_input_is_refused_and_no_other_page_is_overwritten(top, tmp_path, monkeypatch):

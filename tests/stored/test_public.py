@@ -29,6 +29,7 @@ def test_functions_keep_their_parameters_and_new_ones_are_optional():
         assert all("=" in text or text.startswith("var_") for text in added), name
 
 
+@pytest.mark.slow
 def test_commands_keep_their_arguments_and_flags_and_new_ones_are_optional():
     now = surface.commands()
     assert surface.lost(RELEASED["commands"], now) == []
@@ -48,6 +49,7 @@ def test_errors_carry_a_cause_a_fix_and_a_result(name):
 
 
 @pytest.mark.parametrize("name", RELEASED["results"])
+@pytest.mark.slow
 def test_exit_statuses_and_json_keys_are_kept(name, stored):
     if reason := surface.unavailable(name):
         pytest.skip(reason)

@@ -98,7 +98,7 @@ def test_two_hosts_of_two_devices_match_one_device(launch, tmp_path):
 
 
 @posix
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_job_ends_clearly_and_resumes_after_a_signal_a_kill_and_a_freeze(launch, tmp_path):
     run = RunFolder(tmp_path / "host0" / "run")
     flags, step = ("--resume", "--checkpoint-every", 0.2), 0
@@ -121,7 +121,7 @@ def test_the_job_ends_clearly_and_resumes_after_a_signal_a_kill_and_a_freeze(lau
     assert len(run.record()["receipt"]["stretches"]) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_hosts_with_other_settings_are_refused(launch):
     for host in launch(second=["--lr", 0.5]):
         assert "differ in their settings" in ended(host, 2)["error"]["cause"]

@@ -83,6 +83,7 @@ def follow(settings, gradients, name="w", shape=(3,), rate=0.1):
 GRADIENTS = np.random.default_rng(0).normal(0, 1e-3, (4, 3)).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_adam_adds_epsilon_before_the_bias_correction_as_keras_does():
     w, m, v = np.ones(3), 0, 0
     for t, g in enumerate(GRADIENTS, start=1):
@@ -108,6 +109,7 @@ def test_lr_multipliers_scale_the_weights_that_they_name():
 
 
 @pytest.mark.parametrize("shape", [(40, 6), (6, 40)])
+@pytest.mark.slow
 def test_muon_evens_out_singular_values_and_keeps_their_directions(shape):
     left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=shape), False)
     matrix = left * np.geomspace(1, 0.05, 6) @ right
@@ -116,6 +118,7 @@ def test_muon_evens_out_singular_values_and_keeps_their_directions(shape):
     assert core == pytest.approx(np.diag(np.diag(core)), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_muon_turns_a_kernel_downhill_and_keeps_its_norm():
     gradient = np.random.default_rng(0).normal(size=(12, 4)).astype(np.float32)
     moved = follow(Optimizer(name="muon"), [gradient], "dense1.kernel", (12, 4))

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypedDict
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from onchip.core.text import number
+
+if TYPE_CHECKING:  # The command line imports this module, and `--help` should not wait for NumPy.
+    import numpy as np
 
 Z_95 = 1.959964
 METRIC_NAMES = {"accuracy": "accuracy", "map": "mAP", "mae": "MAE"}
@@ -27,17 +28,17 @@ def wilson_interval(share: float, count: int) -> Interval:
     return {"low": min(share, max(0.0, low)), "high": max(share, min(1.0, high))}
 
 
-def mean_interval(values: np.ndarray) -> Interval:
+def mean_interval(values: "np.ndarray") -> Interval:
     """The interval for the mean of values that are not negative, such as absolute errors.
 
     Those are skewed, so it is Student's interval on the logarithm of the mean.
     """
     from scipy.special import stdtrit
 
-    count, mean = len(values), float(values.sum(dtype=np.float64)) / max(1, len(values))
+    count, mean = len(values), float(values.sum(dtype=float)) / max(1, len(values))
     if mean == 0:
         return {"low": 0.0, "high": 0.0}
-    relative = float(values.std(ddof=1, dtype=np.float64)) / mean if count > 1 else 1.0
+    relative = float(values.std(ddof=1, dtype=float)) / mean if count > 1 else 1.0
     factor = math.exp(stdtrit(max(1, count - 1), 0.975) * relative / math.sqrt(count))
     return {"low": mean / factor, "high": mean * factor}
 
