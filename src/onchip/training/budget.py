@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from onchip.core import notes
 from onchip.core.progress import waiting
@@ -24,7 +25,7 @@ from onchip.training.step import State, StepInputs
 TRIAL_SHARE, MAX_TRIAL_S = 0.05, 15.0
 """The steps are timed for this share of the budget, and at most this long."""
 TRIAL_IMAGES = 256
-REPORT_S, REPORT_COMPILE_SHARE = 1.0, 0.3
+REPORT_S, REPORT_COMPILE_SHARE = 0.5, 0.2
 """Saving and reporting take about this long, plus this share of the time to compile so far."""
 UNTIMED_SHARE = 0.02
 """Of the time left, for checkpoints and logs."""
@@ -161,9 +162,9 @@ def _time(
 def _evaluation_seconds(phase: PhaseSetup, state: State) -> float:
     """For one image, on as much of the held-out split as it takes to tell."""
     setup, evaluator = phase.setup, phase.evaluator
-    source = phase.sources[setup.monitored_split]
-    batches = max(2, TRIAL_IMAGES // evaluator.batch_size)
-    next(evaluator.run(state.variables, source))  # The first run loads the program.
+    store = setup.stores[setup.monitored_split]
+    sample = store.take(np.arange(min(len(store), max(TRIAL_IMAGES, evaluator.batch_size))))
+    list(evaluator.run(state.variables, sample.take(np.arange(1))))  # This loads the program.
     began = time.perf_counter()
-    result = setup.task.evaluate(itertools.islice(evaluator.run(state.variables, source), batches))
-    return (time.perf_counter() - began) / len(result.labels)
+    setup.task.evaluate(evaluator.run(state.variables, sample))
+    return (time.perf_counter() - began) / len(sample)
