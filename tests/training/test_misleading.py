@@ -95,3 +95,11 @@ def test_minutes_fixes_the_schedule_once_and_a_resume_repeats_it(tmp_path, monke
     )
     ours, plain = (RunFolder(tmp_path / name).model().params for name in "ab")
     assert all((ours[name] == plain[name]).all() for name in plain)
+
+
+def test_fixes_are_applied_and_recorded(tmp_path):
+    fixes = tmp_path / "fixes.csv"
+    fixes.write_text("path,action,label\ntrain/0,relabel,1\ntrain/1,drop,\n", encoding="utf-8")
+    record = onchip.train(stripes(60), recipe=RECIPE, fixes=fixes, out=tmp_path / "run")
+    assert (record["fixes"]["relabelled"], record["fixes"]["dropped"]) == (1, 1)
+    assert record["data"]["train"] + record["data"]["val"] == 59
