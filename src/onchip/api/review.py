@@ -23,6 +23,7 @@ from onchip.data.prepare import Prepared, prepare
 from onchip.data.sources import open_data
 from onchip.data.store import BuiltStore, build_store
 from onchip.hardware.select import check_device, select
+from onchip.runs.scores import score_line
 from onchip.storage.bucket import is_address
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ def review(
     words += [word for flag, value in flags.items() if value for word in (flag, value)]
     place = dataset.source if is_address(dataset.source) else Path(dataset.source).absolute()
     identity = (str(place), label) if named else images.ids.tolist()
-    score = f"Cross-validated on {scores['count']:,} images: {setup.task.score_line(scores)}."
+    score = f"Cross-validated on {scores['count']:,} images: {score_line(scores)}."
     content = review_page(
         images,
         found,

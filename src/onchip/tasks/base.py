@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from onchip.core.images import Augmentation
 from onchip.data.labels import class_counts
 from onchip.runs.model import ModelCard
-from onchip.runs.scores import Interval, score_line
+from onchip.runs.scores import Interval
 
 Answer = dict[str, Any]
 """What a model says of one image, in JSON's types."""
@@ -138,10 +138,6 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def image_scores(self, result: EvalResult) -> np.ndarray | None:
         """A value for each image whose mean is the main score, if there is such a value."""
-
-    def score_line(self, metrics: Mapping[str, Any], interval: Interval | None = None) -> str:
-        """The scores in words, with no more digits than `interval` supports."""
-        return score_line(metrics, interval)
 
     @abc.abstractmethod
     def warnings(self, result: EvalResult) -> list[str]:

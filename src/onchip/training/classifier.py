@@ -34,8 +34,9 @@ class _Labelled:
         for split in splits:
             store = data.stores[split]
             values, _, _, valid = phase.sources[split].read(np.arange(len(store)))
-            groups = data.groups[split] if data.groups else store.ids()
-            parts.append([column[valid] for column in (values, store.labels, store.ids(), groups)])
+            ids = store.ids()
+            groups = data.groups[split] if data.groups else ids
+            parts.append([column[valid] for column in (values, store.labels, ids, groups)])
             places += [(split, row) for row in np.flatnonzero(valid).tolist()]
         features, labels, ids, groups = map(np.concatenate, zip(*parts, strict=True))
         return cls(features, labels, ids, groups, places)
