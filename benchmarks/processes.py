@@ -32,7 +32,9 @@ def missing(*libraries: str) -> list[str]:
 def environment(**settings: str) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     # libtpu asks a cloud's metadata server unless told not to, and no benchmark needs a TPU.
-    return os.environ | {"PYTHONPATH": path, "TPU_SKIP_MDS_QUERY": "1"} | settings
+    own = {"PYTHONPATH": path, "TPU_SKIP_MDS_QUERY": "1"}
+    # Without bytecode, every process would compile its libraries, which adds seconds to PyTorch.
+    return os.environ | own | {"PYTHONDONTWRITEBYTECODE": ""} | settings
 
 
 def end(process: subprocess.Popen) -> None:

@@ -70,5 +70,7 @@ def stored(folder, name, reference=None, **changes):
     weights = (
         {n: drawn(n, like) for n, like in own.items()} for own in build(card, Compute()).shapes
     )
-    (folder / f"{name}.safetensors").write_bytes(encode_model(Model(card, *weights, reference)))
+    (folder / f"{name}.safetensors").write_bytes(
+        b"".join(encode_model(Model(card, *weights, reference)))
+    )
     return folder / f"{name}.safetensors"

@@ -157,7 +157,7 @@ def template(tmp_path_factory):
         py_compile.compile(script, folder / f"{script.name}c", doraise=True)
     for step in range(10, 60, 10):
         path = folder / "run" / "checkpoints" / f"step-{step:010d}.safetensors"
-        path.write_bytes(formats.encode_tensors({"step": step}, {"weights": np.ones(4)}))
+        path.write_bytes(b"".join(formats.encode_tensors({"step": step}, {"weights": np.ones(4)})))
     return folder / "run"
 
 

@@ -20,7 +20,7 @@ def _write_model(path, names="cat dog fox", reference=None, **card):
     )
     kernel = np.float32(np.log(8) * np.eye(3))[:, : card.outputs].copy()
     params = {"classifier.kernel": kernel, "classifier.bias": np.zeros(card.outputs, np.float32)}
-    path.write_bytes(encode_model(Model(card, params, {}, reference)))
+    path.write_bytes(b"".join(encode_model(Model(card, params, {}, reference))))
     return path
 
 

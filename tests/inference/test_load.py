@@ -98,7 +98,7 @@ def test_what_is_no_image_is_named(model, image, message):
 def test_outputs_that_are_not_finite_are_refused(brightest, tmp_path):
     broken = read_model(brightest)
     broken.params["classifier.bias"] = np.full(3, np.nan, np.float32)
-    (tmp_path / "nan.safetensors").write_bytes(encode_model(broken))
+    (tmp_path / "nan.safetensors").write_bytes(b"".join(encode_model(broken)))
     with pytest.raises(onchip.InputError, match="not finite"):
         onchip.load(tmp_path / "nan.safetensors", device="cpu")
 

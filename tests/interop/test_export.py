@@ -230,7 +230,9 @@ def test_a_flax_module_exports_with_its_class_names(tmp_path):
 
     card, module = ModelCard(architecture="flax", classes=CLASSES, preprocess=PHOTOS), Net()
     path = tmp_path / "m.safetensors"
-    path.write_bytes(encode_model(Model(card, *from_flax(module, card, Compute()).init(0))))
+    path.write_bytes(
+        b"".join(encode_model(Model(card, *from_flax(module, card, Compute()).init(0))))
+    )
     result = onchip.export(path, out=tmp_path / "m.onnx", model=module)
     stated = onnxruntime.InferenceSession(result["path"]).get_modelmeta().custom_metadata_map
     assert json.loads(stated["classes"]) == [c.name for c in CLASSES]

@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -120,14 +121,13 @@ def test_a_damaged_checkpoint_is_named_and_metrics_are_cut_back(tiny, out):
 
 
 def test_a_full_disk_loses_nothing(tiny, out, at_step, monkeypatch):
-    write, saved = Path.write_bytes, RunFolder(out).checkpoints()
+    saved = RunFolder(out).checkpoints()
 
-    def write_half(path, content):
-        write(path, content[: len(content) // 2])
+    def fail(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with (
-        at_step(18, lambda: monkeypatch.setattr(Path, "write_bytes", write_half)),
+        at_step(18, lambda: monkeypatch.setattr(os, "fsync", fail)),
         pytest.raises(OnchipError, match=f"No space left.*up to step {int(saved[1].stem[5:])}"),
     ):
         tiny.train(out, resume=True)

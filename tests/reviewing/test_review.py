@@ -37,7 +37,7 @@ def top(tmp_path_factory):
         preprocess=Preprocess(height=12, width=12, channels=1),
     )
     (top / "model.safetensors").write_bytes(
-        encode_model(Model(card, *build(card, Compute()).init(0)))
+        b"".join(encode_model(Model(card, *build(card, Compute()).init(0))))
     )
     images, labels = stripes(60, side=12)
     images[30, :, 3:] = 0

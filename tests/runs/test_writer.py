@@ -80,10 +80,10 @@ def test_two_checkpoints_are_kept_and_strangers_are_left(tmp_path):
 
 def test_a_flipped_version_is_damage_and_a_real_one_is_not(tmp_path):
     path = tmp_path / "file"
-    path.write_bytes(formats.encode_tensors({}, {}).replace(b": 1}", b": 3}"))
+    path.write_bytes(b"".join(formats.encode_tensors({}, {})).replace(b": 1}", b": 3}"))
     with pytest.raises(InputError, match="checksum"):
         formats.read_tensors(path)
-    path.write_bytes(formats.encode_tensors({"format": 3}, {}))
+    path.write_bytes(b"".join(formats.encode_tensors({"format": 3}, {})))
     with pytest.raises(formats.NewerFormat):
         formats.read_tensors(path)
 

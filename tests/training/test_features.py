@@ -106,7 +106,7 @@ def test_a_host_computes_what_another_host_lacks(extract):
 
 @pytest.mark.slow
 def test_a_second_run_says_that_its_features_were_cached_and_claims_no_speed(model, tmp_path):
-    (start := tmp_path / "start.safetensors").write_bytes(encode_model(model))
+    (start := tmp_path / "start.safetensors").write_bytes(b"".join(encode_model(model)))
     first, second = (
         onchip.train(
             (IMAGES, LABELS), model=start, device="cpu", cache=tmp_path, out=tmp_path / name

@@ -61,7 +61,7 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, *parts: bytes | memoryview) -> None:
     """Write a file that is either complete or unchanged, whenever the process is killed."""
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        file.writelines(parts)

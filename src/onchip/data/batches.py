@@ -93,11 +93,10 @@ def shapes_of(tree: Any, sharding: jax.sharding.Sharding) -> Any:
 
 
 def to_device(tree: Any, sharding: jax.sharding.Sharding) -> Any:
-    """Copy arrays to the devices. Without a copy, a step on a CPU would write to the originals."""
-    copies = jax.tree.map(np.array, tree)
+    """Put arrays on the devices. A CPU device may share their memory."""
     if sharding.is_fully_addressable:
-        return jax.device_put(copies, sharding)
-    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), copies)
+        return jax.device_put(tree, sharding)
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
 
 
 def to_host(tree: Any) -> Any:

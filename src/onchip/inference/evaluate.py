@@ -39,7 +39,7 @@ class Evaluator:
         target: The devices and the precision.
         largest: The largest set that it will be given, which decides the batch size.
         output: What `run` returns for each example.
-        also_features: Let the same program serve `run(..., "features")`, if the network has any.
+        also: Names among the network's extras, such as `features`, that `run` can be asked for too.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Evaluator:
         target: Target,
         largest: ExampleSource,
         output: Literal["logits", "features"] = "logits",
-        also_features: bool = False,
+        also: tuple[str, ...] = (),
     ) -> None:
         self.target = target
         self.batch_size = batch_size_for(len(largest), largest.shape, target)
@@ -61,12 +61,11 @@ class Evaluator:
             inputs = batch.values.reshape(-1, *largest.shape)
             inputs = to_input(inputs, preprocess) if preprocess else inputs
             outputs, extras, _ = network.apply(*variables, inputs, None, False)
-            values = {"logits": to_logits(outputs, network.head)} if output == "logits" else {}
-            if output == "features" or (also_features and "features" in extras):
-                values["features"] = extras["features"].astype(np.float32)
-            return values, batch.valid
+            found = extras | {"logits": to_logits(outputs, network.head)}
+            names = output, *(name for name in also if name in found)
+            return {name: found[name].astype(np.float32) for name in names}, batch.valid
 
-        self._pack = network.pack if preprocess else dict
+        self._pack = network.pack
         packed = jax.eval_shape(self._pack, network.shapes[0]), network.shapes[1]
         variables = batches.shapes_of(packed, target.replicated)
         batch = batches.batch_shapes(largest, self.batch_size, target.batched)

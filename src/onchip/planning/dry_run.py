@@ -174,7 +174,7 @@ def _flops(setup: TrainSetup, schedule: PhaseSchedule, need: MemoryEstimate) -> 
 def _on_features(setup: TrainSetup, schedule: PhaseSchedule) -> Iterator[MemoryEstimate]:
     notes.say("Compiling the network that computes features, and the step that fits them.")
     phase = blank_phase(setup, schedule)
-    yield memory.estimate_program(features.extractor_for(setup).compile)
+    yield memory.estimate_program(setup.extractor.compile)
     yield memory.estimate_phase(phase)
 
 

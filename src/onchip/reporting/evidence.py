@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from onchip.core import notes
+from onchip.data.store import Store
 from onchip.reporting import pictures
 from onchip.reporting.visualizer import Visualizer
 from onchip.runs.formats import format_for
@@ -14,8 +15,6 @@ from onchip.training.setup import TrainSetup
 
 SAMPLES = 24
 MISTAKE_COUNTS = (12, 8, 4)
-# The arithmetic that heat maps may take: a third of a second of a small CPU, and 1% of the run.
-FREE_FLOPS, FLOPS_A_SECOND = 3e10, 1e9
 
 
 def gather(
@@ -45,12 +44,12 @@ def gather(
             for row, image in zip(rows, pixels, strict=True)
         ]
 
-    affordable = (FREE_FLOPS + FLOPS_A_SECOND * seconds) / max(1, setup.forward_flops)
+    affordable = visualizer.affordable(seconds)
     shown = next((count for count in MISTAKE_COUNTS if count <= affordable), MISTAKE_COUNTS[-1])
     worst = task.mistakes(result)[:shown]
     if mistakes := cards(worst):
         directions = task.heat_directions(result, worst)
-        _add_heat_maps(mistakes, visualizer, model, scored.read(worst).pixels, directions)
+        _add_heat_maps(mistakes, visualizer, model, scored.take(worst), directions)
     return {
         "format": format_for(model.card.task),
         "split": setup.result_split,
@@ -85,15 +84,14 @@ def _add_heat_maps(
     cards: list[dict[str, Any]],
     visualizer: Visualizer,
     model: Model,
-    pixels: np.ndarray,
+    images: Store,
     directions: np.ndarray,
 ) -> None:
-    variables, size = (model.params, model.state), visualizer.batch
-    parts = (slice(start, start + size) for start in range(0, len(cards), size))
     try:
-        heat = [visualizer.run(variables, pixels[part], directions[part]).heat for part in parts]
+        heat = visualizer.heat_maps((model.params, model.state), images, directions)
     except Exception as error:  # A user's own module may have no gradient, or no CPU kernel.
         notes.warn(f"The report has no heat maps: {type(error).__name__}: {error!s:.200}")
         return
-    for card, image, values in zip(cards, pixels, np.concatenate(heat), strict=True):
+    pixels = images.read(np.arange(len(images))).pixels
+    for card, image, values in zip(cards, pixels, heat, strict=True):
         card["heat"] = pictures.data_url(pictures.with_heat(image, values))

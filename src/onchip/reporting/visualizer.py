@@ -1,7 +1,8 @@
 """A model's activations, and heat maps of where in an image its answer came from.
 
 One small program serves both. It runs on this host's CPU from host copies of the weights, so it
-takes no accelerator's memory and needs no other host.
+takes no accelerator's memory and needs no other host. A run on one host that ends with a phase on
+features gets its heat maps from the program that computed those, and so compiles nothing more.
 """
 
 import dataclasses
@@ -13,9 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from onchip.data.augment import to_input
+from onchip.data.batches import to_device
+from onchip.data.store import Store
 from onchip.models.network import Network, to_logits
 from onchip.ops.context import Compute
-from onchip.runs.model import Weights
+from onchip.runs.model import Variables
+from onchip.tasks.base import join
 from onchip.training.setup import TrainSetup
 
 BATCH, HEAVY_BATCH, HEAVY_FLOPS = 12, 2, 1e9
@@ -24,6 +28,10 @@ PLAIN_FLOPS = 1e8
 """Above so many operations an image, plain gradients take longer to run than others to compile."""
 POOLED = ("resnet", "inception", "vit", "mobilenet", "efficientnet", "convnext")
 """Architectures whose classifier can be applied to each position of the last feature map."""
+# The arithmetic that heat maps may take: a third of a second of a small CPU, and 1% of the run.
+FREE_FLOPS, FLOPS_A_SECOND = 3e10, 1e9
+HEAT_BATCH, SECONDS_A_BATCH = 8, 30
+"""The extractor makes so many heat maps, and as many again for each so many seconds of the run."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +50,33 @@ class Visualizer:
     def batch(self) -> int:
         return BATCH if self._setup.forward_flops < HEAVY_FLOPS else HEAVY_BATCH
 
-    def run(
-        self, weights: tuple[Weights, Weights], pixels: np.ndarray, directions: np.ndarray
-    ) -> Activations:
+    @property
+    def _uses_extractor(self) -> bool:
+        setup = self._setup
+        one_host = setup.target.replicated.is_fully_addressable
+        return setup.extracts_maps and one_host and setup.schedules[-1].phase.inputs == "features"
+
+    def affordable(self, seconds: float) -> float:
+        """How many heat maps are worth their time, in a run that has taken `seconds`."""
+        if self._uses_extractor:
+            return HEAT_BATCH * (1 + seconds // SECONDS_A_BATCH)
+        return (FREE_FLOPS + FLOPS_A_SECOND * seconds) / max(1, self._setup.forward_flops)
+
+    def heat_maps(self, weights: Variables, images: Store, directions: np.ndarray) -> np.ndarray:
+        """`Activations.heat` for any number of images."""
+        setup = self._setup
+        if self._uses_extractor:
+            on_device = to_device(weights, setup.target.replicated)
+            maps, _, _ = join(setup.extractor.run(on_device, images, "feature_map"))
+            kernel = weights[0][f"{setup.network.classifier}.kernel"]
+            if setup.card.head == "sigmoid":
+                directions = directions[:, 1:]
+            return np.einsum("nhwf,nf->nhw", maps, directions @ kernel.T)
+        pixels = images.read(np.arange(len(images))).pixels
+        parts = (slice(start, start + self.batch) for start in range(0, len(pixels), self.batch))
+        return np.concatenate([self.run(weights, pixels[p], directions[p]).heat for p in parts])
+
+    def run(self, weights: Variables, pixels: np.ndarray, directions: np.ndarray) -> Activations:
         """For one to `batch` images. Each has a direction, by which its logits are weighted."""
         count, rows = len(pixels), np.arange(self.batch) % len(pixels)
         arguments = weights, pixels[rows], directions[rows].astype(np.float32)
@@ -76,7 +108,7 @@ def _activations_and_heat(
     network: Network,
     setup: TrainSetup,
     by_gradient: bool,
-    weights: tuple[Weights, Weights],
+    weights: Variables,
     pixels: jax.Array,
     direction: jax.Array,
 ) -> tuple[dict[str, jax.Array], jax.Array]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 import xxhash
 
 from onchip.core.errors import InputError
@@ -66,12 +65,24 @@ class NewerFormat(InputError):
 Tensors = dict[str, np.ndarray]
 
 
-def encode_tensors(header: dict[str, Any], tensors: Tensors) -> bytes:
-    # Safetensors writes an array's memory as it is laid out, whatever its strides.
+def encode_tensors(header: dict[str, Any], tensors: Tensors) -> list[bytes | memoryview]:
+    """A safetensors file, as parts to write in turn. They share the arrays' memory.
+
+    The library's `save` copies every tensor twice, and its `save_file` hides a full disk's errno.
+    """
     tensors = {name: np.asarray(value, order="C") for name, value in tensors.items()}
     text = dump_json(header, indent=None).decode()
-    # One metadata entry, because safetensors stores several in a random order.
-    return safetensors.numpy.save(tensors, {"onchip": f"{_checksum(text, tensors)} {text}"})
+    table: dict[str, Any] = {"__metadata__": {"onchip": f"{_checksum(text, tensors)} {text}"}}
+    parts, end = [], 0
+    # The widest types come first, so that every tensor is aligned.
+    for name, value in sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])):
+        kind = "BOOL" if value.dtype == bool else f"{value.dtype.kind.upper()}{8 * value.itemsize}"
+        start, end = end, end + value.nbytes
+        table[name] = {"dtype": kind, "shape": value.shape, "data_offsets": (start, end)}
+        parts.append(value.reshape(-1).data)
+    content = json.dumps(table, separators=(",", ":")).encode()
+    content += b" " * (-len(content) % 8)
+    return [len(content).to_bytes(8, "little"), content, *parts]
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Any], Tensors]:

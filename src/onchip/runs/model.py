@@ -87,7 +87,7 @@ class Model:
     """None if the model cannot tell unknown images."""
 
 
-def encode_model(model: Model) -> bytes:
+def encode_model(model: Model) -> list[bytes | memoryview]:
     weights = formats.add_prefix("params", model.params) | formats.add_prefix("state", model.state)
     header = {"format": formats.format_for(model.card.task), "card": model.card.stored()}
     if reference := model.reference:

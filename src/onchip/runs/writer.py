@@ -33,30 +33,30 @@ class RunWriter(RunFolder):
     publish: Callable[[], None] = lambda: None
     """Uploads whatever has changed under `path` to the run's address, if it has one."""
 
-    def write(self, name: str, content: bytes) -> None:
-        write_whole(self.path / name, content)
+    def write(self, name: str, *parts: bytes | memoryview) -> None:
+        write_whole(self.path / name, *parts)
         self.publish()
 
     def write_record(self, record: RunRecord) -> None:
         self.write(folder.RECORD, formats.dump_json(record))
 
     def write_model(self, model: Model) -> None:
-        self.write(folder.MODEL, encode_model(model))
+        self.write(folder.MODEL, *encode_model(model))
         card = {"format": formats.format_for(model.card.task), **model.card.stored()}
         self.write(folder.CARD, formats.dump_json(card))
 
     def write_scores(self, ids: np.ndarray, scores: np.ndarray) -> None:
-        self.write(folder.SCORES, formats.encode_tensors({}, {"ids": ids, "scores": scores}))
+        self.write(folder.SCORES, *formats.encode_tensors({}, {"ids": ids, "scores": scores}))
 
     def write_splits(self, ids: formats.Tensors) -> None:
-        self.write(folder.SPLITS, formats.encode_tensors({}, ids))
+        self.write(folder.SPLITS, *formats.encode_tensors({}, ids))
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         newest = self.path / folder.CHECKPOINTS / f"step-{checkpoint.step:010d}.safetensors"
         newest.parent.mkdir(exist_ok=True)
         sync(self.path / folder.METRICS)
         header = checkpoint.header | {"step": checkpoint.step}
-        write_whole(newest, formats.encode_tensors(header, checkpoint.tensors))
+        write_whole(newest, *formats.encode_tensors(header, checkpoint.tensors))
         sync(newest.parent)
         # Anything later than this one was skipped as damaged, and must not count as kept.
         stored = self.checkpoints()

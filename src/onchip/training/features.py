@@ -89,7 +89,7 @@ def extract(
     *,
     cache: PathLike | None = None,
     context: TrainContext | None = None,
-    network: Network | None = None,
+    evaluator_for: Callable[[], Evaluator] | None = None,
     output: Output = "features",
     on_start: Callable[[], None] = lambda: None,
 ) -> Extraction:
@@ -101,7 +101,7 @@ def extract(
         target: The devices and the precision.
         cache: The `--cache` setting: a folder, None for the default one, or `off`.
         context: The run's hosts, all of which must make this call, and its clock.
-        network: The model's network, if it is built already or is the user's own module.
+        evaluator_for: Gives the program to run, if the caller has its own.
         output: `features` for the classifier's input, or `logits` for its output.
         on_start: Called after compiling, just before the devices start.
 
@@ -124,8 +124,11 @@ def extract(
     seconds, devices = 0.0, frozenset[Any]()
     if computed:
         with clock.doing("compile"), waiting("compiling"):
-            network = network or network_builder(model.card, None)(Compute.on(target))
-            evaluator = Evaluator(network, model.card.preprocess, target, largest, output)
+            if evaluator_for:
+                evaluator = evaluator_for()
+            else:
+                network = network_builder(model.card, None)(Compute.on(target))
+                evaluator = Evaluator(network, model.card.preprocess, target, largest, output)
             evaluator.compile(computed * _flops_per_image(model, target))
         on_start()
         with (
@@ -291,7 +294,7 @@ def _pixel_hashes(store: Store) -> np.ndarray:
 
 
 def classifier_of(network: Network) -> Network:
-    """The network's last layer alone, in float32. It takes the whole network's weights."""
+    """The network's last layer alone, in float32."""
     if network.classifier is None:
         raise InputError(
             "This recipe fits a classifier on features, and this model does not name one.",
@@ -302,14 +305,8 @@ def classifier_of(network: Network) -> Network:
     def apply(params: Weights, state: Weights, features: jax.Array, key: Any, train: bool) -> Any:
         return features @ params[kernel] + params[bias], {}, state
 
-    return dataclasses.replace(network, apply=apply)
-
-
-def extractor_for(setup: TrainSetup) -> Evaluator:
-    """The program that `extract` compiles for a run, so that its memory can be estimated."""
-    classifier_of(setup.network)
-    largest = max(setup.plain_stores.values(), key=len)
-    return Evaluator(setup.network, setup.card.preprocess, setup.target, largest, "features")
+    shapes = {name: network.shapes[0][name] for name in (kernel, bias)}
+    return dataclasses.replace(network, apply=apply, shapes=(shapes, {}), pack=dict)
 
 
 def on_features(

@@ -27,7 +27,7 @@ DIVERGED_RATIO, PEAK_RATIO = 20, 1000
 
 def outputs(phase: PhaseSetup, variables: Variables, split: str) -> Iterator[Outputs]:
     """The logits of one split, for weights on the host."""
-    on_device = to_device(variables, phase.setup.target.replicated)
+    on_device = to_device(phase.own(variables), phase.setup.target.replicated)
     return phase.evaluator.run(on_device, phase.sources[split])
 
 

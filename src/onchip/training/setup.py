@@ -27,7 +27,7 @@ from onchip.tasks import Task, task_of
 from onchip.training.distill import Distillation
 from onchip.training.loader import DeviceLoader
 from onchip.training.objective import DistillationObjective, Objective, call_user_function
-from onchip.training.optim import hidden_kernels
+from onchip.training.optim import hidden_kernels, matching
 from onchip.training.schedule import PhaseSchedule, schedule_phases
 from onchip.training.step import TrainStep
 
@@ -101,6 +101,18 @@ class TrainSetup:
     def forward_flops(self) -> int:
         return forward_flops(self.network_for(Compute(plain=True)), self.card.preprocess.shape)
 
+    @property
+    def extracts_maps(self) -> bool:
+        """Whether `extractor` also gives each `feature_map`. For this ViT that adds no work."""
+        return self.card.architecture == "vit" and self.card.options.get("pool") == "token+mean"
+
+    @functools.cached_property
+    def extractor(self) -> Evaluator:
+        """The program that computes the features for a phase on features."""
+        largest = max(self.plain_stores.values(), key=len)
+        also = ("feature_map",) if self.extracts_maps else ()
+        return Evaluator(self.network, self.card.preprocess, self.target, largest, "features", also)
+
     @functools.cached_property
     def schedules(self) -> list[PhaseSchedule]:
         return schedule_phases(self.recipe.phase, len(self.sources["train"]), self.config.max_steps)
@@ -151,6 +163,11 @@ class PhaseSetup:
         labels = setup.stores["train"].labels
         return DistillationObjective(*common, answers=self.teacher_answers, labels=labels)
 
+    def own(self, variables: Variables) -> Variables:
+        """The weights that this phase's network has. On features, only the classifier's."""
+        params, batch_stats = self.network.shapes
+        return {n: variables[0][n] for n in params}, {n: variables[1][n] for n in batch_stats}
+
     def set_length(self, steps: int) -> None:
         """Change the number of steps of the run's last phase, which needs no new program."""
         phase = dataclasses.replace(self.schedule.phase, steps=steps, epochs=None, min_steps=None)
@@ -160,6 +177,7 @@ class PhaseSetup:
     @functools.cached_property
     def step(self) -> TrainStep:
         setup, phase, kernels = self.setup, self.schedule.phase, self.muon_kernels
+        matching(setup.network.shapes[0], list(phase.optimizer.lr_multipliers), "lr_multipliers")
         if kernels is None:
             kernels = hidden_kernels(self.network, setup.card.outputs)
         return TrainStep(
@@ -182,18 +200,19 @@ class PhaseSetup:
         held_out = (source for split, source in self.sources.items() if split != "train")
         largest = max(held_out, key=len)
         return Evaluator(
-            self.network, self.preprocess, self.setup.target, largest, also_features=True
+            self.network, self.preprocess, self.setup.target, largest, also=("features",)
         )
 
     def dispatch_lengths(self) -> list[int]:
         """The numbers of steps for which a program is compiled. The last is always 1."""
         schedule, target = self.schedule, self.setup.target
-        on_pixels = self.preprocess is not None
-        convolves = on_pixels and any(shape.ndim == 4 for shape in self.network.shapes[0].values())
+        convolves = any(shape.ndim == 4 for shape in self.network.shapes[0].values())
         # A CPU runs convolutions slower inside a loop.
         if (target.platform == "cpu" and convolves) or not self.loader.resident:
             return [1]
-        flops = self.setup.forward_flops * TRAINING_PASSES * schedule.phase.batch_size * on_pixels
+        if self.preprocess is None:  # Its few steps take less time than compiling a loop would.
+            return [1]
+        flops = self.setup.forward_flops * TRAINING_PASSES * schedule.phase.batch_size
         length = min(LONG_DISPATCH, schedule.next_evaluation(schedule.first) - schedule.first)
         short = flops / len(target.devices) < SHORT_STEP_FLOPS[target.platform]
         return [length, 1] if short and length >= 4 else [1]

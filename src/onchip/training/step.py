@@ -40,6 +40,17 @@ class State(NamedTuple):
         """The weights to evaluate and save."""
         return self.ema or (self.params, self.batch_stats)
 
+    def with_frozen(self, frozen: Variables) -> "State":
+        """This state, with the weights added that took no part in its steps."""
+        params, batch_stats = merge(frozen, (self.params, self.batch_stats))
+        ema = self.ema and merge(frozen, self.ema)
+        return self._replace(params=params, batch_stats=batch_stats, ema=ema)
+
+
+def merge(first: Variables, second: Variables) -> Variables:
+    """The weights of both. Where a name is in both, the value is that of `second`."""
+    return first[0] | second[0], first[1] | second[1]
+
 
 class StepInputs(NamedTuple):
     """What a block of consecutive steps needs, already on the device."""
@@ -66,7 +77,6 @@ class TrainStep:
     def new_state(self, variables: Variables, seed: int, step: int) -> State:
         """The state at the start of the phase, with only the shapes of the optimiser's state."""
         params, batch_stats = variables
-        matching(params, list(self.phase.optimizer.lr_multipliers), "lr_multipliers")
         return State(
             step=np.int32(step),
             updates=np.int32(0),

@@ -49,7 +49,6 @@ def ask_teacher(
         setup.target,
         cache=setup.config.cache,
         context=context,
-        network=network,
         output="features" if layer else "logits",
         on_start=on_start,
     ).features

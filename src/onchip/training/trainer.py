@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 
 from onchip.core import notes
 from onchip.core.errors import Interrupted, OnchipError
@@ -37,7 +38,7 @@ from onchip.training.result import final_model, outputs, summary, warn_of_proble
 from onchip.training.schedule import PhaseSchedule
 from onchip.training.setup import PhaseSetup, TrainSetup
 from onchip.training.signals import Stop
-from onchip.training.step import State, StepInputs
+from onchip.training.step import State, StepInputs, merge
 from onchip.training.teacher import TeacherOutputs, ask_teacher, compare_with_teacher
 
 
@@ -75,6 +76,8 @@ class Trainer:
         self._best: Best | None = None
         self._latest: tuple[int, EvalResult] | None = None
         """The last evaluation, and its step."""
+        self._frozen: Variables = {}, {}
+        """In a phase on features, the weights that stay on the host."""
         self._highest_loss = 0.0
         self._teacher: TeacherOutputs | None = None
         self._monitoring = self._stop_requested = self._stopped = False
@@ -106,7 +109,7 @@ class Trainer:
                     if budget.decides(schedule):
                         self.set_state(budget.set_length(phase, programs, self.state))
                     self.run_steps(phase, programs)
-                    variables, resumed = to_host(self.state.variables), None
+                    variables, resumed = self._on_host(self.state.variables), None
                     if self._stopped:
                         self._evaluate_after_stop(phase)
                         break
@@ -159,7 +162,7 @@ class Trainer:
             setup.target,
             cache=setup.config.cache if self.recorder else "off",  # A benchmark does all the work.
             context=self.context,
-            network=setup.network,
+            evaluator_for=lambda: setup.extractor,
             on_start=self._start_monitor,
         )
         if found.cached:
@@ -181,7 +184,8 @@ class Trainer:
             The compiled programs, by the number of steps that each takes.
         """
         setup = self.setup
-        state = phase.step.new_state(variables, setup.recipe.seed, phase.schedule.first)
+        self._frozen = variables if phase.preprocess is None else ({}, {})
+        state = phase.step.new_state(phase.own(variables), setup.recipe.seed, phase.schedule.first)
         if resumed:
             state = checkpoint.restore_state(resumed, state)
         # Tracing holds Python's lock and compiling does not, so the programs compile side by side.
@@ -208,10 +212,15 @@ class Trainer:
         """Copy `state` to the devices. `init_optimizer`, if given, makes its optimiser state."""
         self.step = int(state.step)
         if init_optimizer:
-            state = to_device(state._replace(optimizer=None), self.setup.target.replicated)
-            self.state = state._replace(optimizer=init_optimizer(state.params))
-        else:
-            self.state = to_device(state, self.setup.target.replicated)
+            state = state._replace(optimizer=None)
+        # Without the copy, a step on a CPU would write to the caller's arrays.
+        self.state = to_device(jax.tree.map(np.array, state), self.setup.target.replicated)
+        if init_optimizer:
+            self.state = self.state._replace(optimizer=init_optimizer(self.state.params))
+
+    def _on_host(self, variables: Variables) -> Variables:
+        """The whole model's weights, given the phase's own on the devices."""
+        return merge(self._frozen, to_host(variables))
 
     def _start_monitor(self) -> None:
         if not self._monitoring:
@@ -316,7 +325,7 @@ class Trainer:
                 loss=result.loss,
                 metrics=dict(result.metrics),
                 images_per_s=result.count / (time.perf_counter() - began),
-                variables=functools.partial(to_host, variables),
+                variables=functools.partial(self._on_host, variables),
             )
             if not math.isfinite(result.loss):
                 raise Diverged(f"the {split} loss was {result.loss}", self.step, phase.schedule)
@@ -326,7 +335,7 @@ class Trainer:
             if self.setup.recipe.validation.keep_best and (
                 best is None or task.rank(score, result.loss) > task.rank(best.score, best.loss)
             ):
-                self._best = Best(self.step, score, result.loss, to_host(variables))
+                self._best = Best(self.step, score, result.loss, self._on_host(variables))
             if self.recorder:
                 self.recorder.log(scores)
             for callback in self.callbacks:
@@ -344,7 +353,8 @@ class Trainer:
         if self._checkpoints:
             index = [one.first for one in self.setup.schedules].index(schedule.first)
             with self.clock.doing("checkpoints"):
-                self._checkpoints.save(checkpoint.encode(to_host(self.state), index, self._best))
+                state = to_host(self.state).with_frozen(self._frozen)
+                self._checkpoints.save(checkpoint.encode(state, index, self._best))
 
     # After the last step
 
