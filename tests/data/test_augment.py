@@ -95,3 +95,27 @@ def test_warping_reads_each_channel_bilinearly(channels):
     planes = picture.transpose(2, 0, 1).astype(np.float32)
     expected = np.stack([map_coordinates(plane, [rows, columns], 1) for plane in planes], -1)
     assert np.allclose(jax.jit(_sample)(picture, rows, columns), expected, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stored", "wanted", "how"),
+    [
+        ((96, 96), (64, 64), {"crop_area": (0.05, 1.0)}),
+        ((150, 70), (40, 90), {"zoom": 0.4, "shift": 5}),
+    ],
+)
+def test_scaling_by_gathers_equals_scaling_by_products(monkeypatch, stored, wanted, how):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (12, *stored, 3), np.uint8)
+    aspects = rng.uniform(0.5, 2, len(pixels)).astype(np.float32)
+    preprocess = Preprocess(height=wanted[0], width=wanted[1], channels=3)
+
+    def run():
+        vary = jax.jit(lambda key: augmented(pixels, aspects, key, Augmentation(**how), preprocess))
+        with jax.default_matmul_precision("highest"):
+            return vary(jax.random.key(1))
+
+    by_gathers = run()
+    monkeypatch.setattr("onchip.data.augment.GATHER_FROM_SIDE", 1000)
+    np.testing.assert_allclose(by_gathers, run(), atol=1e-4)

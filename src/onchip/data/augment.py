@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from onchip.core.images import Augmentation, Preprocess
-from onchip.hardware.fusion import no_fusion_on_cpu
+from onchip.hardware.fusion import no_fusion, no_fusion_on_cpu
 
 CROP_TRIES = 10
+GATHER_FROM_SIDE = 64
 # One draw of random numbers serves a whole batch, because each further draw is slow to compile.
 DRAWS = {"crop": 2 * CROP_TRIES + 2, "zoom": 2, "shift": 2, "warp": 2, "mirror": 3, "colour": 4}
 RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+
+Pair = tuple[jax.Array, jax.Array]
 
 
 def to_input(pixels: jax.Array, preprocess: Preprocess) -> jax.Array:
@@ -76,10 +79,14 @@ def _resample(
         cos, sin = jnp.cos(turn), jnp.sin(turn)
         rows, columns = source(0, cos * down - sin * across), source(1, sin * down + cos * across)
         return jax.vmap(_sample)(pixels, rows, columns)
-    rows = _weights(source(0, y[:, None]), step[:, 0], stored[0])
-    columns = _weights(source(1, x[:, None]), step[:, 1], stored[1])
-    images = jnp.einsum("nyh,nhwc->nywc", rows, pixels.astype(jnp.float32))
-    return jnp.einsum("nxw,nywc->nyxc", columns, images)
+    positions = source(0, y[:, None]), source(1, x[:, None])
+    if min(stored) < GATHER_FROM_SIDE:
+        return _scale_by_products(pixels, positions, step)
+    taps = math.ceil(2 * max(1, *np.divide(stored, wanted) * (1 + settings.zoom)))
+    gather = functools.partial(_scale_by_gathers, taps)
+    return jax.lax.platform_dependent(
+        pixels, positions, step, cpu=gather, default=_scale_by_products
+    )
 
 
 def _crop(
@@ -100,10 +107,43 @@ def _crop(
     return extent / 2 + (1 - extent) * draws[:, -2:], extent
 
 
-def _weights(positions: jax.Array, step: jax.Array, side: int) -> jax.Array:
-    """Bilinear weights [n, wanted, side], widened when shrinking so that detail cannot alias."""
-    distance = jnp.abs(positions - np.arange(side, dtype=np.float32))
-    weights = jnp.maximum(1 - distance / jnp.maximum(step, 1)[:, None, None], 0)
+def _scale_by_products(pixels: jax.Array, positions: Pair, step: jax.Array) -> jax.Array:
+    """Read each picture at `positions`, [n, wanted, 1] for each axis, by two matrix products."""
+    rows, columns = (
+        _weights(positions[axis] - np.arange(side, dtype=np.float32), step[:, axis], True)
+        for axis, side in enumerate(pixels.shape[1:3])
+    )
+    images = jnp.einsum("nyh,nhwc->nywc", rows, pixels.astype(jnp.float32))
+    return jnp.einsum("nxw,nywc->nyxc", columns, images)
+
+
+def _scale_by_gathers(taps: int, pixels: jax.Array, positions: Pair, step: jax.Array) -> jax.Array:
+    """The same from the `taps` nearest pixels alone, which is several times faster on a CPU."""
+    for axis, position in enumerate(positions):
+        last, reach = pixels.shape[1 + axis] - 1, jnp.maximum(step[:, axis, None, None], 1)
+        nearest = jnp.floor(position - reach) + np.arange(1, taps + 1, dtype=np.float32)
+        weights = _weights(position - nearest, step[:, axis], (nearest >= 0) & (nearest <= last))
+        pixels = _weighted_sum(axis, pixels, nearest.clip(0, last).astype(jnp.int32), weights)
+    return pixels
+
+
+@no_fusion(0)
+def _weighted_sum(axis: int, images: jax.Array, index: jax.Array, weights: jax.Array) -> jax.Array:
+    def take(image: jax.Array, at: jax.Array) -> jax.Array:
+        chosen = image.at[:, at] if axis else image.at[at]
+        return chosen.get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    weights = jnp.expand_dims(weights, (2 - axis, 3))
+    terms = (
+        jax.vmap(take)(images, index[..., tap]) * weights[..., tap]
+        for tap in range(index.shape[-1])
+    )
+    return functools.reduce(jnp.add, terms)
+
+
+def _weights(offsets: jax.Array, step: jax.Array, inside: jax.Array | bool) -> jax.Array:
+    """Bilinear weights over the last axis, widened when shrinking so that detail cannot alias."""
+    weights = jnp.maximum(1 - jnp.abs(offsets) / jnp.maximum(step, 1)[:, None, None], 0) * inside
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
