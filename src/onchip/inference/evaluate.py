@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
@@ -38,7 +38,7 @@ class Evaluator:
         preprocess: How to normalise pixels. None if the examples are features.
         target: The devices and the precision.
         largest: The largest set that it will be given, which decides the batch size.
-        output: What `run` returns for each example.
+        output: What `run` returns for each example: `logits`, or one of the network's extras.
         also: Names among the network's extras, such as `features`, that `run` can be asked for too.
     """
 
@@ -48,7 +48,7 @@ class Evaluator:
         preprocess: Preprocess | None,
         target: Target,
         largest: ExampleSource,
-        output: Literal["logits", "features"] = "logits",
+        output: str = "logits",
         also: tuple[str, ...] = (),
     ) -> None:
         self.target = target
@@ -90,12 +90,16 @@ class Evaluator:
         if batches.fits_on_device(source, self.target):
             self._kept[id(source)] = source, list(self._inputs(source))
 
+    def pack(self, variables: Variables) -> Variables:
+        """`variables` in the program's layout. Several calls of `run` can share the result."""
+        return self._pack(variables[0]), variables[1]
+
     def run(
         self, variables: Variables, source: ExampleSource, output: str | None = None
     ) -> Iterator[Outputs]:
         """Yield the outputs for `source` in order. `variables` must be on the devices already."""
         self.compile()
-        variables = self._pack(variables[0]), variables[1]
+        variables = self.pack(variables)
         running: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
         for rows, examples in self._inputs(source):
             values, valid = self._compiled(variables, examples._replace(labels=None))

@@ -2,11 +2,12 @@
 
 One small program serves both. It runs on this host's CPU from host copies of the weights, so it
 takes no accelerator's memory and needs no other host. A run on one host that ends with a phase on
-features gets its heat maps from the program that computed those, and so compiles nothing more.
+features gets its heat maps as it got those, from the same program and cache.
 """
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,12 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from onchip.data.augment import to_input
-from onchip.data.batches import to_device
 from onchip.data.store import Store
 from onchip.models.network import Network, to_logits
 from onchip.ops.context import Compute
-from onchip.runs.model import Variables
-from onchip.tasks.base import join
+from onchip.runs.model import Model, Variables
+from onchip.training import features
 from onchip.training.setup import TrainSetup
 
 BATCH, HEAVY_BATCH, HEAVY_FLOPS = 12, 2, 1e9
@@ -66,12 +66,22 @@ class Visualizer:
         """`Activations.heat` for any number of images."""
         setup = self._setup
         if self._uses_extractor:
-            on_device = to_device(weights, setup.target.replicated)
-            maps, _, _ = join(setup.extractor.run(on_device, images, "feature_map"))
+            maps = features.extract(
+                Model(setup.card, *weights),
+                {"shown": images},
+                setup.target,
+                cache=setup.config.cache,
+                evaluator_for=lambda: setup.extractor,
+                output="feature_map",
+            ).features["shown"]
             kernel = weights[0][f"{setup.network.classifier}.kernel"]
-            if setup.card.head == "sigmoid":
-                directions = directions[:, 1:]
-            return np.einsum("nhwf,nf->nhw", maps, directions @ kernel.T)
+            heat = np.einsum(
+                "npf,nf->np",
+                maps.values.reshape(len(images), -1, len(kernel)),
+                directions[:, -kernel.shape[1] :] @ kernel.T,  # A sigmoid has only the last logit.
+            )
+            height, width, _ = setup.card.preprocess.shape
+            return heat.reshape(len(images), math.isqrt(heat.shape[1] * height // width), -1)
         pixels = images.read(np.arange(len(images))).pixels
         parts = (slice(start, start + self.batch) for start in range(0, len(pixels), self.batch))
         return np.concatenate([self.run(weights, pixels[p], directions[p]).heat for p in parts])

@@ -45,7 +45,7 @@ READ_BYTES = 16 * 2**20
 UNREADABLE = np.uint64(0)
 """The key of a file that cannot be read. Nothing is stored under it."""
 
-Output = Literal["features", "logits"]
+Output = Literal["features", "feature_map", "logits"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,8 @@ def extract(
         cache: The `--cache` setting: a folder, None for the default one, or `off`.
         context: The run's hosts, all of which must make this call, and its clock.
         evaluator_for: Gives the program to run, if the caller has its own.
-        output: `features` for the classifier's input, or `logits` for its output.
+        output: `features` for the classifier's input, `logits` for its output, or the flattened
+            `feature_map`, which needs `evaluator_for`.
         on_start: Called after compiling, just before the devices start.
 
     Returns:
@@ -133,20 +134,21 @@ def extract(
         on_start()
         with (
             clock.doing("steps"),
-            progress(f"Computing {output}", computed) as advance,
+            progress(f"Computing {output.replace('_map', ' maps')}", computed) as advance,
             contextlib.closing(entry) if entry else contextlib.nullcontext(),
         ):
             began = time.perf_counter()
-            variables = to_device((model.params, model.state), target.replicated)
+            variables = evaluator.pack(to_device((model.params, model.state), target.replicated))
             for name, store in stores.items():
-                for batch in evaluator.run(variables, store.take(missing[name])):
+                for batch in evaluator.run(variables, store.take(missing[name]), output):
                     rows = missing[name][batch.rows]
-                    parts[name].append((rows, batch.values))
+                    values = batch.values.reshape(len(rows), -1)
+                    parts[name].append((rows, values))
                     valid[name][rows] = batch.valid
                     if entry:
                         sound = batch.valid & (keys[name][rows] != UNREADABLE)
-                        sound &= np.isfinite(batch.values).all(axis=1)
-                        entry.add(keys[name][rows[sound]], batch.values[sound])
+                        sound &= np.isfinite(values).all(axis=1)
+                        entry.add(keys[name][rows[sound]], values[sound])
                     advance(len(rows))
             seconds, devices = time.perf_counter() - began, frozenset(evaluator.devices_used)
     features = {
@@ -265,11 +267,12 @@ def _open_cache(
         return None
     preprocess, chip = card.preprocess, target.devices[0].device_kind
     inputs = preprocess.shape, preprocess.mean, preprocess.std
-    network = card.architecture, sorted(card.options.items()), output == "logits" and card.head
+    kind = {"features": False, "logits": card.head}.get(output, output)
+    network = card.architecture, sorted(card.options.items()), kind
     digest = xxhash.xxh3_64(
         ascii((onchip.__version__, network, inputs, target.precision, chip)).encode()
     )
-    skip_classifier = output == "features" and card.architecture in ARCHITECTURES
+    skip_classifier = output != "logits" and card.architecture in ARCHITECTURES
     for name, weight in sorted((model.params | model.state).items()):
         if not (skip_classifier and name.startswith(("classifier.", "auxiliary."))):
             digest.update(f"{name}{weight.shape}".encode())

@@ -263,7 +263,10 @@ class Trainer:
                 self._save_checkpoint(schedule)
                 raise
             else:
-                self._save_checkpoint(schedule)
+                # A last classifier is saved as the model next, and fits again in moments.
+                if phase.preprocess or schedule.first != self.setup.schedules[-1].first:
+                    self._save_checkpoint(schedule)
+                self._flush_metrics()
             finally:
                 if phase.preprocess and (speed := self._metrics.images_per_s()):
                     self.use.speed = Speed(speed, self.setup.forward_flops * TRAINING_PASSES)
