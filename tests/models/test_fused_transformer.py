@@ -1,4 +1,4 @@
-"""The fused matrix product, attention and ViT against plain JAX, for each instruction set."""
+"""The fused matrix product, attention and LayerNorm against plain JAX, for each instruction set."""
 
 import dataclasses
 import math
@@ -7,14 +7,10 @@ import os
 import jax
 import numpy as np
 import pytest
-from agreeing import QUICK_CODE, assert_agree, normal
+from agreeing import assert_agree, normal
 
-from onchip.core.images import ImageClass, Preprocess
-from onchip.models.registry import build
-from onchip.ops.context import Compute
 from onchip.ops.fused import attention, cpus, layer_norm
 from onchip.ops.fused.matmul import dense, matmul, pack
-from onchip.runs.model import ModelCard
 
 pytestmark = [
     pytest.mark.skipif(not cpus.usable(), reason="needs Linux on x86-64 with AVX2"),
@@ -117,35 +113,3 @@ def test_the_gradients_of_layer_norm(cpu):
     found = layer_norm.gradient(cpu, x, scale, bias, 0.1, dy)
     for own, wanted in zip(found, (y, *backward(dy)), strict=True):
         assert np.abs(own - wanted).max() <= 1e-5 * np.abs(wanted).max()
-
-
-@pytest.mark.slow
-def test_a_vit_agrees_with_the_plain_one_in_outputs_and_every_gradient():
-    options = {"width": 24, "depth": 2, "heads": 2, "mlp_width": 64, "patch": 2, "grid": 3}
-    card = ModelCard(
-        architecture="vit",
-        options=options | {"layer_scale": 0.5},
-        classes=(ImageClass.of("a"), ImageClass.of("b")),
-        preprocess=Preprocess(height=4, width=4, channels=3),
-    )
-    fused, plain = (build(card, own) for own in (Compute(single_device=True), Compute(plain=True)))
-    params = {
-        name: normal(*like.shape, seed=seed) / 3
-        for seed, (name, like) in enumerate(plain.shapes[0].items())
-    }
-
-    def results(network):
-        def outputs(params):
-            logits, extras, _ = network.apply(params, {}, normal(2, 4, 4, 3), None, False)
-            return (logits * normal(2, 2)).sum(), (logits, extras)
-
-        lowered = jax.jit(jax.grad(outputs, has_aux=True)).lower(params)
-        assert ("onchip_attention" in lowered.as_text()) == (network is fused)
-        return jax.tree.leaves(lowered.compile(QUICK_CODE)(params))
-
-    for found, wanted in zip(results(fused), results(plain), strict=True):
-        assert np.abs(found - wanted).max() <= 2e-5 * np.abs(wanted).max()
-    packed = fused.pack(params)
-    assert packed["blocks.0.mlp.expand.kernel"].ndim == 3
-    forward = jax.jit(lambda own: fused.apply(own, {}, normal(2, 4, 4, 3), None, False)[0])
-    np.testing.assert_array_equal(forward(packed), forward(params))

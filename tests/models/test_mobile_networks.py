@@ -97,9 +97,11 @@ def test_tuned_gradients_match_the_plain_ones(architecture):
         loss = jax.grad(lambda p: (network.apply(p, state, IMAGES, None, True)[0] ** 2).sum())
         return jax.jit(loss, compiler_options=QUICK_CODE)(params)
 
-    tuned = gradients(Compute(single_device=True, frozen_statistics=True))
-    for name, plain in gradients(Compute(plain=True, frozen_statistics=True)).items():
-        assert np.abs(tuned[name] - plain).max() < 1e-3 * np.abs(plain).max(), name
+    wanted = gradients(Compute(plain=True, frozen_statistics=True))
+    for fused in (True, False):
+        tuned = gradients(Compute(single_device=fused, frozen_statistics=True))
+        for name, plain in wanted.items():
+            assert np.abs(tuned[name] - plain).max() < 1e-3 * np.abs(plain).max(), (name, fused)
 
 
 class OwnModule(nnx.Module):

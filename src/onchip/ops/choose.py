@@ -82,7 +82,7 @@ def convolution(
     x: Shape, kernel: Shape, stride: int, padding: Padding, ctx: ForwardContext
 ) -> Algorithm:
     """The cheapest in JAX, by an estimate from shapes alone so that a run can be repeated."""
-    if not _tuned_for_cpu(ctx):
+    if not ctx.compute.tuned_for_cpu:
         return Algorithm("lax")
     rows, columns, inputs, filters = kernel
     if stride > 1 or inputs < FEW_CHANNELS or max(rows, columns) < 3 or min(map(min, padding)) < 0:
@@ -115,18 +115,15 @@ def convolution(
 
 
 def depthwise_by_slices(x: Shape, kernel: Shape, ctx: ForwardContext) -> bool:
-    return _tuned_for_cpu(ctx) and kernel[2:] == (1, x[3]) and max(kernel[:2]) <= MAX_DIRECT_SIDE
+    return (
+        ctx.compute.tuned_for_cpu and kernel[2:] == (1, x[3]) and max(kernel[:2]) <= MAX_DIRECT_SIDE
+    )
 
 
 def pools_within_patches(kernel: Shape, side: int, ctx: ForwardContext) -> bool:
-    return _tuned_for_cpu(ctx) and kernel[2] < FEW_CHANNELS and side == 2
+    return ctx.compute.tuned_for_cpu and kernel[2] < FEW_CHANNELS and side == 2
 
 
 def pools_by_slices(window: int, ctx: ForwardContext) -> bool:
     """A TPU keeps `lax`, whose gradient its compiler has a kernel for."""
     return ctx.compute.platform != "tpu" and not ctx.compute.plain and window <= pooling.MAX_WINDOW
-
-
-def _tuned_for_cpu(ctx: ForwardContext) -> bool:
-    compute = ctx.compute
-    return compute.platform == "cpu" and compute.dtype == "float32" and not compute.plain

@@ -26,14 +26,14 @@ class Compute:
         return cls(target.platform, target.precision, single_device=len(target.devices) == 1)
 
     @property
+    def tuned_for_cpu(self) -> bool:
+        """Whether to use the fused kernels or, where they cannot run, the rewrites in JAX."""
+        return (self.platform, self.dtype) == ("cpu", "float32") and not self.plain
+
+    @property
     def fused_cpu(self) -> cpus.Cpu | None:
         """The processor to generate fused kernels for, or None where they cannot be used."""
-        suits = (
-            (self.platform, self.dtype) == ("cpu", "float32")
-            and self.single_device
-            and not self.plain
-        )
-        return cpus.best() if suits else None
+        return cpus.best() if self.tuned_for_cpu and self.single_device else None
 
 
 @dataclasses.dataclass

@@ -10,9 +10,10 @@ from onchip import ops
 from onchip.core.validation import from_dict, require
 from onchip.models.initializers import constant, truncated_normal
 from onchip.models.layers import Backbone, Conv, Dense, LayerNorm, require_side, weight
+from onchip.ops import transformer
 from onchip.ops.activations import activate
 from onchip.ops.context import ForwardContext
-from onchip.ops.fused import matmul, transformer
+from onchip.ops.fused import matmul
 from onchip.runs.model import ModelCard
 
 PATCH = 4
@@ -68,11 +69,11 @@ class Block(nnx.Module):
         assert conv.bias is not None
         weights = conv.kernel[...], jnp.ones(x.shape[3]), conv.bias[...]
         y = ops.conv_affine(x, *weights, 1, conv.padding_for(x), "none", ctx)
-        if cpu := ctx.compute.fused_cpu:
+        if ctx.compute.tuned_for_cpu:
             named = norm.scale, norm.bias, expand.kernel, expand.bias, project.kernel, project.bias
             mlp = transformer.BranchWeights._make(own[...] for own in (*named, self.gain))
             tokens = y.reshape(len(y), -1, y.shape[3])
-            config = transformer.BranchConfig(cpu, EPSILON, None, tokens.shape[1])
+            config = transformer.BranchConfig(ctx.compute.fused_cpu, EPSILON, None, tokens.shape[1])
             return transformer.branch(tokens, mlp, config, x.reshape(tokens.shape)).reshape(x.shape)
         y = project(activate(expand(norm(y, ctx), ctx), "gelu"), ctx)
         return x + y * self.gain[...].astype(x.dtype)

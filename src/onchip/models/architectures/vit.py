@@ -14,8 +14,9 @@ from onchip.core.errors import InputError
 from onchip.core.validation import from_dict, require
 from onchip.models.initializers import constant, ones, truncated_normal, zeros
 from onchip.models.layers import Backbone, Conv, Dense, weight
+from onchip.ops import transformer
 from onchip.ops.context import Compute, ForwardContext
-from onchip.ops.fused import matmul, transformer
+from onchip.ops.fused import matmul
 from onchip.runs.model import ModelCard, Weights
 
 LIMITS = {"width": 8192, "depth": 128, "heads": 128, "mlp_width": 65_536, "patch": 64, "grid": 256}
@@ -80,7 +81,8 @@ class Branch(nnx.Module):
         """The new values of the first `queries` tokens, or of all."""
         batch, tokens, _ = x.shape
         queries = queries or tokens
-        if cpu := ctx.compute.fused_cpu:
+        if ctx.compute.tuned_for_cpu:
+            cpu = ctx.compute.fused_cpu
             config = transformer.BranchConfig(cpu, self.norm.epsilon, self.heads, queries)
             return transformer.branch(x, self._weights(), config)
         hidden = self.expand(self.norm(x), ctx)
@@ -188,11 +190,13 @@ class ViT(Backbone):
         return self.classify(features, ctx)
 
     def pack(self, params: Weights, compute: Compute) -> Weights:
-        """`params` with the blocks' kernels in the layout of the fused matrix product."""
-        if not (cpu := compute.fused_cpu):
+        """`params` with the blocks' kernels in the layout of a CPU's matrix product."""
+        if not compute.tuned_for_cpu:
             return params
         kernels = [name for name in params if name.startswith("blocks.") and params[name].ndim == 2]
-        return params | {name: matmul.pack(cpu, params[name]) for name in kernels}
+        return params | {
+            name: transformer.pack(compute.fused_cpu, params[name]) for name in kernels
+        }
 
     def _embed(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         """Patches do not overlap, so their convolution is one matrix product."""

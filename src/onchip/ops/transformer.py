@@ -1,13 +1,14 @@
-"""The two residual branches of a transformer block, and their gradients, on the fused kernels."""
+"""The two residual branches of a transformer block, and their gradients, for a CPU."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 
-from onchip.ops.fused import attention, layer_norm
+from onchip.ops import transformer_parts
+from onchip.ops.fused import attention, layer_norm, matmul
 from onchip.ops.fused.cpus import Cpu
-from onchip.ops.fused.matmul import matmul
 
 
 class BranchWeights(NamedTuple):
@@ -21,12 +22,36 @@ class BranchWeights(NamedTuple):
 
 
 class BranchConfig(NamedTuple):
-    cpu: Cpu
+    cpu: Cpu | None
+    """The processor to generate fused kernels for. None to use JAX's own operations."""
     epsilon: float
     heads: int | None
     """Of the attention. None for the MLP, which applies GELU instead."""
     queries: int
     """How many of the first tokens get a result. All of them in the MLP."""
+
+
+class _Parts(NamedTuple):
+    matmul: Callable[..., Sequence[jax.Array]]
+    layer_norm_gradient: Callable[..., Sequence[jax.Array]]
+    attention: Callable[..., jax.Array]
+    attention_gradient: Callable[..., jax.Array]
+
+
+def _parts(cpu: Cpu | None) -> _Parts:
+    if cpu is None:
+        return _Parts._make(getattr(transformer_parts, name) for name in _Parts._fields)
+    return _Parts(
+        functools.partial(matmul.matmul, cpu),
+        functools.partial(layer_norm.gradient, cpu),
+        lambda shape, *arrays: attention.forward(shape, cpu)(*arrays)[0],
+        lambda shape, *arrays: attention.gradient(shape, cpu)(*arrays)[0],
+    )
+
+
+def pack(cpu: Cpu | None, kernel: jax.Array) -> jax.Array:
+    """A branch's kernel in the layout that its forward pass reads fastest."""
+    return matmul.pack(cpu, kernel) if cpu else transformer_parts.pack(kernel)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -54,10 +79,9 @@ def _forward(
     config: BranchConfig,
     for_gradient: bool = True,
 ) -> tuple[jax.Array, tuple]:
-    (batch, _, width), cpu, is_mlp = x.shape, config.cpu, config.heads is None
+    (batch, _, width), parts, is_mlp = x.shape, _parts(config.cpu), config.heads is None
     # The second of these is what the gradient needs: GELU's derivative, or attention's input.
-    hidden, *saved = matmul(
-        cpu,
+    hidden, *saved = parts.matmul(
         x.reshape(-1, width),
         weights.expand_kernel,
         norm=(weights.norm_scale, weights.norm_bias, config.epsilon),
@@ -67,9 +91,8 @@ def _forward(
     )
     if not is_mlp:
         saved = [hidden]
-        (hidden,) = attention.forward(_attention(x, config), cpu)(hidden)
-    (y,) = matmul(
-        cpu,
+        hidden = parts.attention(_attention(x, config), hidden)
+    (y,) = parts.matmul(
         hidden,
         weights.project_kernel,
         bias=weights.project_bias,
@@ -81,13 +104,12 @@ def _forward(
 
 def _backward(config: BranchConfig, kept: tuple, dy: jax.Array) -> tuple:
     x, weights, hidden, saved = kept
-    width, cpu, is_mlp = x.shape[-1], config.cpu, config.heads is None
+    width, parts, is_mlp = x.shape[-1], _parts(config.cpu), config.heads is None
     d_rows = dy.reshape(-1, width)
     # Both are gradients for a gain of 1. They also give the gain's, without the branch's result.
-    (d_kernel,), d_bias = matmul(cpu, hidden, d_rows, transpose_left=True), d_rows.sum(0)
+    (d_kernel,), d_bias = parts.matmul(hidden, d_rows, transpose_left=True), d_rows.sum(0)
     d_gain = (d_kernel * weights.project_kernel).sum(0) + d_bias * weights.project_bias
-    (d_hidden,) = matmul(
-        cpu,
+    (d_hidden,) = parts.matmul(
         *(
             (d_rows * weights.gain, weights.project_kernel)
             if d_rows.size < weights.project_kernel.size
@@ -97,11 +119,11 @@ def _backward(config: BranchConfig, kept: tuple, dy: jax.Array) -> tuple:
         factor=saved if is_mlp else None,
     )
     if not is_mlp:
-        (d_hidden,) = attention.gradient(_attention(x, config), cpu)(saved, d_hidden)
-    (d_normalised,) = matmul(cpu, d_hidden, weights.expand_kernel, transpose_right=True)
+        d_hidden = parts.attention_gradient(_attention(x, config), saved, d_hidden)
+    (d_normalised,) = parts.matmul(d_hidden, weights.expand_kernel, transpose_right=True)
     norm = weights.norm_scale, weights.norm_bias, config.epsilon
-    normalised, dx, *d_norm = layer_norm.gradient(cpu, x.reshape(-1, width), *norm, d_normalised)
-    d_expand = *matmul(cpu, normalised, d_hidden, transpose_left=True), d_hidden.sum(0)
+    normalised, dx, *d_norm = parts.layer_norm_gradient(x.reshape(-1, width), *norm, d_normalised)
+    d_expand = *parts.matmul(normalised, d_hidden, transpose_left=True), d_hidden.sum(0)
     d_project = d_kernel * weights.gain, d_bias * weights.gain
     return dx.reshape(x.shape), dy, BranchWeights._make([*d_norm, *d_expand, *d_project, d_gain])
 
