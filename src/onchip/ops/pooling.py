@@ -99,8 +99,13 @@ def _groups_forward(x: jax.Array, groups: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _groups_backward(groups: int, winner: jax.Array, dy: jax.Array) -> tuple[jax.Array]:
+    return (_to_winners(groups, winner, dy).reshape(*dy.shape[:-1], -1),)
+
+
+@no_fusion(0)
+def _to_winners(groups: int, winner: jax.Array, dy: jax.Array) -> jax.Array:
     won = winner[..., None, :] == np.arange(groups, dtype=np.int8)[:, None]
-    return (jnp.where(won, dy[..., None, :], 0).reshape(*dy.shape[:-1], -1),)
+    return jnp.where(won, dy[..., None, :], 0)
 
 
 max_of_groups.defvjp(_groups_forward, _groups_backward)

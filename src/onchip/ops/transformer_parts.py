@@ -14,6 +14,9 @@ from onchip.hardware.fusion import no_fusion
 from onchip.ops.activations import GATES
 from onchip.ops.fused.attention import Attention
 
+THREADED_SCORES = 2**16
+"""With more scores for a head than this, XLA computes attention on one thread."""
+
 
 def matmul(
     left: jax.Array,
@@ -94,52 +97,50 @@ def layer_norm_gradient(
 def attention(shape: Attention, qkv: jax.Array) -> jax.Array:
     """Takes the queries, keys and values side by side."""
     queries, keys, values = _split_heads(shape, qkv, 3)
-    weights, totals = _softmax_terms(queries[:, :, : shape.queries], keys)
-    return _join_heads(shape.queries, _per_head(weights, values, "qk,kc->qc") / totals)
+    queries = queries[:, :, : shape.queries] * shape.channels**-0.5
+    halves = 1 + (shape.queries * shape.tokens > THREADED_SCORES)
+    results = []
+    for some in jnp.array_split(queries, halves, axis=2):
+        weights = _exponentials(some, keys)
+        mixed = _per_head("qk,kc->qc", weights, values) / weights.sum(-1, keepdims=True)
+        results.append(mixed.swapaxes(1, 2))
+    return jnp.concatenate(results, 1).reshape(shape.result.shape)
 
 
 def attention_gradient(shape: Attention, qkv: jax.Array, dy: jax.Array) -> jax.Array:
     """Takes the argument of `attention` and the gradient of its result."""
     (queries, keys, values), (dy,) = _split_heads(shape, qkv, 3), _split_heads(shape, dy, 1)
-    queries = queries[:, :, : shape.queries]
-    weights, totals = _softmax_terms(queries, keys)
-    dy /= totals
-    d_weights = _per_head(dy, values, "qc,kc->qk")
-    mean = (weights * d_weights).sum(-1, keepdims=True) / totals
-    d_scores = weights * (d_weights - mean) * shape.channels**-0.5
-    return _join_heads(
-        shape.tokens,
-        _per_head(d_scores, keys, "qk,kc->qc"),
-        _per_head(d_scores, queries, "qk,qc->kc"),
-        _per_head(weights, dy, "qk,qc->kc"),
+    queries = queries[:, :, : shape.queries] * shape.channels**-0.5
+    weights = _exponentials(queries, keys)
+    weights /= weights.sum(-1, keepdims=True)
+    d_weights = _per_head("qc,kc->qk", dy, values)
+    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+    gradients = (
+        _per_head("qk,kc->qc", d_scores, keys * shape.channels**-0.5),
+        _per_head("qk,qc->kc", d_scores, queries),
+        _per_head("qk,qc->kc", weights, dy),
     )
+    return _join_heads(shape.tokens, gradients).reshape(qkv.shape)
 
 
-def _softmax_terms(queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The softmax's numerators and denominators. Dividing is cheaper after the next product."""
-    scores = jnp.einsum("bhqc,bhkc->bhqk", queries, keys)
-    weights = jnp.exp((scores - scores.max(-1, keepdims=True)) * keys.shape[-1] ** -0.5)
-    return weights, weights.sum(-1, keepdims=True)
+def _exponentials(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    """The numerators of the softmax."""
+    scores = _per_head("qc,kc->qk", queries, keys)
+    return jnp.exp(scores - scores.max(-1, keepdims=True))
 
 
-@no_fusion(2)
-def _per_head(left: jax.Array, right: jax.Array, axes: str) -> jax.Array:
+def _per_head(axes: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.einsum("bh" + axes.replace(",", ",bh").replace(">", ">bh"), left, right)
 
 
-@no_fusion(0, 2)
 def _split_heads(shape: Attention, rows: jax.Array, parts: int) -> list[jax.Array]:
     """Each part of a matrix as (image, head, token, channel)."""
     cut = rows.reshape(shape.batch, -1, parts, shape.heads, shape.channels)
     return [cut[:, :, part].swapaxes(1, 2) for part in range(parts)]
 
 
-def _join_heads(tokens: int, *parts: jax.Array) -> jax.Array:
-    """The inverse of `_split_heads`. A part with fewer tokens is padded with zeros."""
-    return _stack_heads(tokens, parts).reshape(len(parts[0]) * tokens, -1)
-
-
 @no_fusion(0)
-def _stack_heads(tokens: int, parts: Sequence[jax.Array]) -> jax.Array:
+def _join_heads(tokens: int, parts: Sequence[jax.Array]) -> jax.Array:
+    """The inverse of `_split_heads`. A part with fewer tokens is padded with zeros."""
     padded = (jnp.pad(p, ((0, 0), (0, 0), (0, tokens - p.shape[2]), (0, 0))) for p in parts)
     return jnp.concatenate([part.swapaxes(1, 2) for part in padded], 2)
