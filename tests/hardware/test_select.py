@@ -90,9 +90,16 @@ def test_the_precision_suits_the_weakest_card(capabilities, best):
 
 
 @pytest.mark.parametrize("device", [Device(), Device(platform="cpu")])
-def test_a_precision_that_the_chip_lacks_is_refused(device):
+def test_a_precision_that_the_chip_lacks_is_refused(device, monkeypatch):
+    monkeypatch.setattr(select, "cpu_flags", lambda: {"avx512f"})
     with pytest.raises(onchip.InputError, match="no fast bfloat16"):
         select.choose_precision("bfloat16", [device])
+
+
+def test_a_cpu_with_bfloat16_uses_it_only_when_asked(monkeypatch):
+    monkeypatch.setattr(select, "cpu_flags", lambda: {"avx512f", "avx512_bf16"})
+    chosen = [select.choose_precision(p, [Device(platform="cpu")]) for p in ("auto", "bfloat16")]
+    assert chosen == ["float32", "bfloat16"]
 
 
 def test_a_misspelt_device_gets_the_nearest():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from agreeing import assert_agree, normal
 
+from onchip.hardware.host import cpu_flags
 from onchip.ops.fused import attention, cpus, layer_norm
 from onchip.ops.fused.matmul import dense, matmul, pack
 
@@ -61,6 +62,22 @@ def test_a_product_with_any_options(cpu, seed):
     left = left.T if options["transpose_left"] else left
     (found,) = matmul(cpu, left, right.T if options["transpose_right"] else right, **options)
     assert np.abs(found - wanted).max() <= 1e-5 * max(1, np.abs(wanted).max())
+
+
+@pytest.mark.skipif("avx512_bf16" not in cpu_flags(), reason="needs a CPU with AVX-512 BF16")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_bfloat16_product_is_the_float32_sum_of_the_rounded_terms(seed):
+    cpu, rng = cpus.usable()[0].with_bfloat16(), np.random.default_rng(seed)
+    rows, depth = rng.choice([1, 5, 101, 700]), rng.choice([1, 2, 70, 401, 790, 1601])
+    left, right = normal(rows, depth), normal(depth, rng.choice([1, 10, 128, 150]), seed=1)
+    wanted = np.matmul(*(own.astype(jax.numpy.bfloat16).astype(float) for own in (left, right)))
+    transposes = {"transpose_left": seed % 4 in (1, 3), "transpose_right": seed % 4 in (1, 2)}
+    stored = [
+        a.T if turn else a for a, turn in zip((left, right), transposes.values(), strict=True)
+    ]
+    for own in (stored[1], pack(cpu, stored[1], transposes["transpose_right"])):
+        (found,) = matmul(cpu, stored[0], own, **transposes)
+        assert np.abs(found - wanted).max() <= 1e-5 * np.abs(wanted).max()
 
 
 @pytest.mark.slow

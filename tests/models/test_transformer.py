@@ -1,11 +1,16 @@
 """A ViT on the fused kernels and on the rewrites in JAX, against the plain one."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 from agreeing import QUICK_CODE, normal
 
+from onchip.core.errors import InputError
 from onchip.core.images import ImageClass, Preprocess
+from onchip.hardware.host import cpu_flags
+from onchip.models.loading import network_builder
 from onchip.models.registry import build
 from onchip.ops.context import Compute
 from onchip.ops.fused import cpus
@@ -54,3 +59,23 @@ def test_a_vit_agrees_with_the_plain_one_in_outputs_and_every_gradient(plain, fu
     assert packed["blocks.0.mlp.expand.kernel"].ndim == 3
     forward = jax.jit(lambda own: network.apply(own, {}, IMAGES, None, False)[0])
     np.testing.assert_allclose(forward(packed), forward(params), atol=0 if fused else 1e-6)
+
+
+@pytest.mark.skipif("avx512_bf16" not in cpu_flags(), reason="needs a CPU with AVX-512 BF16")
+def test_bfloat16_blocks_round_and_stay_near_the_plain_vit(plain):
+    params, results = plain
+    network = network_builder(CARD, None)(Compute(single_device=True, bfloat16_blocks=True))
+    pairs = zip(gradients_and_outputs(network, params, fused=True), results, strict=True)
+    errors = [np.abs(found - wanted).max() / np.abs(wanted).max() for found, wanted in pairs]
+    assert 1e-4 < max(errors) < 3e-2
+    assert network.pack(params)["blocks.0.mlp.expand.kernel"].dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "said"),
+    [("resnet18", r"\(resnet18\), only for ViT"), ("vit", "single device")],
+)
+def test_bfloat16_is_refused_where_a_cpu_would_compute_in_float32(architecture, said):
+    builder = network_builder(dataclasses.replace(CARD, architecture=architecture), None)
+    with pytest.raises(InputError, match=said):
+        builder(Compute(bfloat16_blocks=True))

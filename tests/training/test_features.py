@@ -68,7 +68,7 @@ def test_the_key_has_the_backbone_normalisation_and_precision_but_no_classifier(
     shifted = dataclasses.replace(model.card.preprocess, mean=(9.0,))
     card = dataclasses.replace(model.card, preprocess=shifted)
     assert extract(model=dataclasses.replace(model, card=card)).computed == 40
-    half = dataclasses.replace(select("cpu"), precision="bfloat16")
+    half = dataclasses.replace(select("cpu"), precision="float16")
     assert extract(target=half).computed == 40
     logits = extract(output="logits").features["all"].values
     raised = extract(model=changed(model, "classifier.bias"), output="logits")

@@ -20,6 +20,7 @@ from onchip.hardware.diagnose import (
 )
 from onchip.hardware.facts import Facts
 from onchip.hardware.fork import refuse_forked_child
+from onchip.hardware.host import cpu_flags
 from onchip.hardware.probe import probe
 from onchip.hardware.target import Platform, Precision, Target
 
@@ -41,7 +42,7 @@ def select(
     Args:
         device: "cpu", "gpu", "tpu", or "auto" for the accelerator that the machine has.
         count: How many devices of each host to use. Default: all, or one CPU device.
-        precision: "float32", "bfloat16", "float16", or "auto" for the fastest.
+        precision: "float32", "bfloat16", "float16", or "auto": float32 on a CPU, else the fastest.
         before_backend: Runs after JAX is imported and before it starts, for `jax.distributed`.
 
     Returns:
@@ -133,8 +134,10 @@ def _device_notes(
 
 def _precisions(device: jax.Device) -> list[Precision]:
     """What a device can compute in, the best first."""
-    if device.platform != "gpu":
-        return ["bfloat16", "float32"] if device.platform == "tpu" else ["float32"]
+    if device.platform == "tpu":
+        return ["bfloat16", "float32"]
+    if device.platform == "cpu":
+        return ["float32", "bfloat16"] if "avx512_bf16" in cpu_flags() else ["float32"]
     capability = float(device.compute_capability)
     if capability >= 8:
         return ["bfloat16", "float16", "float32"]
@@ -143,13 +146,13 @@ def _precisions(device: jax.Device) -> list[Precision]:
 
 
 def choose_precision(asked: str, devices: Sequence[jax.Device]) -> Precision:
-    """`asked` if every device has it; for "auto", the fastest that they all have."""
+    """`asked` if every device has it; for "auto", the best that they all have."""
     weakest = min(devices, key=lambda d: float(getattr(d, "compute_capability", 0)))
     usable = _precisions(weakest)
     for precision in usable:
         if asked in ("auto", precision):
             return precision
-    name = "A CPU" if weakest.platform == "cpu" else f"The {weakest.device_kind}"
+    name = "This CPU" if weakest.platform == "cpu" else f"The {weakest.device_kind}"
     raise InputError(
         f"{name} has no fast {asked} arithmetic.",
         f"Pass --precision {' or '.join(usable)}, or leave it out.",

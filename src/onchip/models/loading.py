@@ -36,6 +36,33 @@ class LoadedModel:
 
 
 def network_builder(card: ModelCard, module: Any) -> Callable[[Compute], Network]:
+    builder = _builder(card, module)
+
+    def checked(compute: Compute) -> Network:
+        if compute.bfloat16_blocks:
+            _check_bfloat16_blocks(card, compute)
+        return builder(compute)
+
+    return checked
+
+
+def _check_bfloat16_blocks(card: ModelCard, compute: Compute) -> None:
+    fix = "Pass --precision float32, or leave it out."
+    if card.architecture not in registry.WITH_BLOCKS:
+        raise InputError(
+            f"A CPU has no fast bfloat16 for this architecture ({card.architecture}), "
+            "only for ViT, DINOv2 and ConvNeXt.",
+            fix,
+        )
+    if not compute.fused_cpu:
+        raise InputError(
+            "On a CPU, bfloat16 needs the fused kernels, which need llvmlite, a single device, "
+            "and ONCHIP_FUSED_KERNELS not set to 0.",
+            fix,
+        )
+
+
+def _builder(card: ModelCard, module: Any) -> Callable[[Compute], Network]:
     if card.architecture == KERAS:
         from onchip.models.keras.network import from_keras
 

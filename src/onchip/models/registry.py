@@ -25,6 +25,8 @@ ARCHITECTURES = {
     **dict.fromkeys(mobilenet.CONFIGURATIONS, ("mobilenet", "MobileNet")),
     **dict.fromkeys(convnext.CONFIGURATIONS, ("convnext", "ConvNeXt")),
 }
+WITH_BLOCKS = ("vit", *convnext.CONFIGURATIONS)
+"""The architectures whose arithmetic is nearly all in `ops.transformer`."""
 
 
 def build(card: ModelCard, compute: Compute) -> Network:

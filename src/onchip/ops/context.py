@@ -20,10 +20,15 @@ class Compute:
     """The program runs on exactly one device, so it may call kernels that cannot be sharded."""
     frozen_statistics: bool = False
     """In training, BatchNorm uses its stored mean and variance, and leaves them unchanged."""
+    bfloat16_blocks: bool = False
+    """What bfloat16 means on a CPU: transformer blocks multiply in it, and `dtype` is float32."""
 
     @classmethod
     def on(cls, target: Target) -> "Compute":
-        return cls(target.platform, target.precision, single_device=len(target.devices) == 1)
+        single = len(target.devices) == 1
+        if (target.platform, target.precision) == ("cpu", "bfloat16"):
+            return cls(single_device=single, bfloat16_blocks=True)
+        return cls(target.platform, target.precision, single_device=single)
 
     @property
     def tuned_for_cpu(self) -> bool:
@@ -34,6 +39,12 @@ class Compute:
     def fused_cpu(self) -> cpus.Cpu | None:
         """The processor to generate fused kernels for, or None where they cannot be used."""
         return cpus.best() if self.tuned_for_cpu and self.single_device else None
+
+    @property
+    def block_cpu(self) -> cpus.Cpu | None:
+        """`fused_cpu`, for the matrix products of transformer blocks."""
+        cpu = self.fused_cpu
+        return cpu.with_bfloat16() if cpu and self.bfloat16_blocks else cpu
 
 
 @dataclasses.dataclass

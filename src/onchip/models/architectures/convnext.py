@@ -73,7 +73,7 @@ class Block(nnx.Module):
             named = norm.scale, norm.bias, expand.kernel, expand.bias, project.kernel, project.bias
             mlp = transformer.BranchWeights._make(own[...] for own in (*named, self.gain))
             tokens = y.reshape(len(y), -1, y.shape[3])
-            config = transformer.BranchConfig(ctx.compute.fused_cpu, EPSILON, None, tokens.shape[1])
+            config = transformer.BranchConfig(ctx.compute.block_cpu, EPSILON, None, tokens.shape[1])
             return transformer.branch(tokens, mlp, config, x.reshape(tokens.shape)).reshape(x.shape)
         y = project(activate(expand(norm(y, ctx), ctx), "gelu"), ctx)
         return x + y * self.gain[...].astype(x.dtype)

@@ -82,7 +82,7 @@ class Branch(nnx.Module):
         batch, tokens, _ = x.shape
         queries = queries or tokens
         if ctx.compute.tuned_for_cpu:
-            cpu = ctx.compute.fused_cpu
+            cpu = ctx.compute.block_cpu
             config = transformer.BranchConfig(cpu, self.norm.epsilon, self.heads, queries)
             return transformer.branch(x, self._weights(), config)
         hidden = self.expand(self.norm(x), ctx)
@@ -195,7 +195,7 @@ class ViT(Backbone):
             return params
         kernels = [name for name in params if name.startswith("blocks.") and params[name].ndim == 2]
         return params | {
-            name: transformer.pack(compute.fused_cpu, params[name]) for name in kernels
+            name: transformer.pack(compute.block_cpu, params[name]) for name in kernels
         }
 
     def _embed(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:

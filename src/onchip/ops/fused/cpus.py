@@ -11,6 +11,8 @@ from onchip.core import notes
 from onchip.hardware import host
 from onchip.ops.fused import ffi
 
+_BFLOAT16 = "avx512bf16"
+
 
 @dataclasses.dataclass(frozen=True)
 class Cpu:
@@ -19,6 +21,14 @@ class Cpu:
     """Floats in a vector register."""
     registers: int
     cores: int = 1
+
+    @property
+    def bfloat16(self) -> bool:
+        """Whether `matmul` rounds its matrices to bfloat16."""
+        return _BFLOAT16 in self.flags
+
+    def with_bfloat16(self) -> "Cpu":
+        return dataclasses.replace(self, flags=(*self.flags, _BFLOAT16))
 
 
 AVX2 = Cpu(("avx2", "fma", "bmi2"), 8, 16)

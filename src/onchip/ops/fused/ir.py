@@ -113,11 +113,26 @@ class Vector(Value):
         return self._intrinsic("fma", left, right, self)
 
     def _intrinsic(self, name: str, *arguments: Vector) -> Vector:
-        function = f"{self.type} @llvm.{name}.v{self.width}f32"
+        return self._call(self.type, f"{name}.v{self.width}f32", *arguments)
+
+    def _call(self, type: str, intrinsic: str, *arguments: Vector) -> Vector:
+        function = f"{type} @llvm.{intrinsic}"
         self.code.declarations.add(f"declare {function}({', '.join(a.type for a in arguments)})")
-        return _derived(
-            Vector, self, self.type, f"call {function}({', '.join(map(str, arguments))})"
-        )
+        return _derived(Vector, self, type, f"call {function}({', '.join(map(str, arguments))})")
+
+    def _bits_as(self, type: str) -> Vector:
+        return _derived(Vector, self, type, f"bitcast {self} to {type}")
+
+    def as_pairs(self) -> Vector:
+        """32 floats rounded to bfloat16, two in each of 16 lanes. Needs AVX-512 BF16."""
+        low, high = (self.shuffle(self, range(first, first + 16)) for first in (0, 16))
+        rounded = self._call("<32 x i16>", "x86.avx512bf16.cvtne2ps2bf16.512", high, low)
+        return rounded._bits_as(low.type)
+
+    def plus_pair_products(self, left: Vector, right: Vector) -> Vector:
+        """Each lane adds the two products of its pairs, which `as_pairs` made."""
+        pairs = (own._bits_as("<16 x i32>") for own in (left, right))
+        return self._call(self.type, "x86.avx512bf16.dpbf16ps.512", self, *pairs)
 
     def at_least(self, other: Vector) -> Vector:
         """The maximum. A NaN in `self` is kept."""
@@ -126,10 +141,9 @@ class Vector(Value):
     def shift_bits_left(self, count: int) -> Vector:
         """Treats each float's bits as an integer."""
         integers = f"<{self.width} x i32>"
-        bits = _derived(Vector, self, integers, f"bitcast {self} to {integers}")
         counts = ", ".join([f"i32 {count}"] * self.width)
-        shifted = _derived(Vector, self, integers, f"shl {bits}, <{counts}>")
-        return _derived(Vector, self, self.type, f"bitcast {shifted} to {self.type}")
+        shifted = _derived(Vector, self, integers, f"shl {self._bits_as(integers)}, <{counts}>")
+        return shifted._bits_as(self.type)
 
     def full(self, value: float) -> Vector:
         """A constant of the same width."""

@@ -4,6 +4,8 @@ A task computes a block of the result. It multiplies strips of the left matrix w
 right matrix while the next panel is prefetched. A panel is a few columns in contiguous memory:
 either `pack` made it, or the task copies it. Each sum is taken in one order, so the result does not
 depend on the number of cores.
+
+With `Cpu.bfloat16`, both matrices are rounded and their terms paired. The sums stay float32.
 """
 
 import dataclasses
@@ -13,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from onchip.ops.fused import functions
@@ -27,6 +30,7 @@ from onchip.ops.fused.matrices import (
     copy,
     floats_needed,
     multiply_strip,
+    pair_columns,
     panel_width,
 )
 from onchip.ops.fused.runtime import CACHE_LINE, Kernel
@@ -107,7 +111,7 @@ def matmul(
 def pack(cpu: Cpu, matrix: jax.Array, transpose: bool = False) -> jax.Array:
     """A right matrix as (panel, depth, column), or unchanged if it does not fill whole panels."""
     depth, columns = matrix.shape[::-1] if transpose else matrix.shape
-    if columns % panel_width(cpu):
+    if columns % panel_width(cpu) or (cpu.bfloat16 and depth % 2):
         return matrix
     return _pack_kernel(depth, columns, transpose, cpu)(matrix)[0]
 
@@ -118,26 +122,52 @@ def _pack_kernel(depth: int, columns: int, transpose: bool, cpu: Cpu) -> Kernel:
     # Tasks take whole stored rows, and so read memory in order.
     rows = Partition(shape[0], min(shape[0], width if transpose else CACHE_LINE))
 
+    scratch = [(width, depth // 2 if cpu.bfloat16 and transpose else 0)]
+
     def work(code: Code, task: Int, buffers: list[Pointer], memory: Pointer) -> None:
         source, top = Matrix(buffers[0], *shape, shape[1]), rows.start(task)
-        panels = Matrix(buffers[1], depth * columns // width, width, width)
-        block = source.block(top, 0, rows.size, source.columns)
+        block, (pairs,) = source.block(top, 0, rows.size, source.columns), allocate(memory, scratch)
+
+        def write(part: Matrix, first_term: Int, first_column: Int) -> None:
+            target = _packed(cpu, buffers[1], depth, first_term, first_column, part.rows)
+            _copy_panel(cpu, part, target, pairs)
+
         if transpose:
-            copy(cpu, block.transposed, panels.block(task * depth, 0, depth, width))
+            write(block.transposed, code.integer(0), top)
             return
-        for panel in code.range(0, columns // width):
-            target = panels.block(panel * depth + top, 0, rows.size, width)
-            copy(cpu, block.block(0, panel * width, rows.size, width), target)
+        for column in code.range(0, columns, width):
+            write(block.block(0, column, rows.size, width), top, column)
 
     return Kernel(
         title="pack",
         cpu=cpu,
         arguments=[jax.ShapeDtypeStruct(shape, np.float32)],
-        results=[jax.ShapeDtypeStruct((columns // width, depth, width), np.float32)],
+        results=[_panels(cpu, depth, columns)],
         work=work,
         tasks=rows.blocks,
-        memory=0,
+        memory=floats_needed(scratch),
     )
+
+
+def _panels(cpu: Cpu, depth: int, columns: int) -> jax.ShapeDtypeStruct:
+    width, dtype = panel_width(cpu), jnp.bfloat16 if cpu.bfloat16 else np.float32
+    return jax.ShapeDtypeStruct((columns // width, depth, width), dtype)
+
+
+def _packed(cpu: Cpu, panels: Pointer, depth: int, start: Int, column: Int, terms: int) -> Matrix:
+    """Some terms of the packed panel that begins at `column`."""
+    width, per_element = panel_width(cpu), 1 + cpu.bfloat16
+    first = panels + divmod(column * depth + start * width, per_element)[0]
+    return Matrix(first, terms // per_element, width, width, paired=cpu.bfloat16)
+
+
+def _copy_panel(cpu: Cpu, panel: Matrix, target: Matrix, pairs: Matrix) -> Matrix:
+    """`pairs` is scratch memory for a transposed panel in bfloat16."""
+    if not cpu.bfloat16:
+        return copy(cpu, panel, target)
+    if panel.column_step == 1 and panel.row_step != 1:
+        return pair_columns(panel.transposed, target).transposed
+    return copy(cpu, pair_columns(panel.transposed, pairs).transposed, target)
 
 
 class Blocks(NamedTuple):
@@ -159,20 +189,21 @@ class Product:
     gelu: bool
     derivative: bool
 
-    def arguments(self, cpu: Cpu) -> dict[str, tuple[int, ...]]:
+    def arguments(self, cpu: Cpu) -> dict[str, jax.ShapeDtypeStruct]:
         left, right = (self.rows, self.depth), (self.depth, self.columns)
-        shapes = dict.fromkeys(("scale", "offset"), left[1:])
-        shapes |= dict.fromkeys(("bias", "gain"), right[1:])
-        panels = self.columns // panel_width(cpu), self.depth, panel_width(cpu)
-        return {
+        vectors = dict.fromkeys(("scale", "offset"), left[1:])
+        vectors |= dict.fromkeys(("bias", "gain"), right[1:])
+        shapes = {
             "left": left[::-1] if self.transposes[0] else left,
-            "right": panels if self.packed else right[::-1] if self.transposes[1] else right,
-        } | {name: shapes.get(name, (self.rows, self.columns)) for name in self.optional}
+            "right": right[::-1] if self.transposes[1] else right,
+        } | {name: vectors.get(name, (self.rows, self.columns)) for name in self.optional}
+        arrays = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+        return arrays | {"right": _panels(cpu, *right)} if self.packed else arrays
 
     @property
-    def results(self) -> dict[str, tuple[int, ...]]:
+    def results(self) -> dict[str, jax.ShapeDtypeStruct]:
         names = ("result", "derivative")[: 1 + self.derivative]
-        return dict.fromkeys(names, (self.rows, self.columns))
+        return dict.fromkeys(names, jax.ShapeDtypeStruct((self.rows, self.columns), np.float32))
 
     @property
     def copies_left(self) -> bool:
@@ -210,8 +241,8 @@ def _kernel(product: Product, cpu: Cpu) -> Kernel:
     return Kernel(
         title="matmul",
         cpu=cpu,
-        arguments=[jax.ShapeDtypeStruct(s, np.float32) for s in product.arguments(cpu).values()],
-        results=[jax.ShapeDtypeStruct(s, np.float32) for s in product.results.values()],
+        arguments=list(product.arguments(cpu).values()),
+        results=list(product.results.values()),
         work=lambda code, *arguments: _Task(product, blocks, cpu, *arguments).write(),
         tasks=blocks.rows.blocks * blocks.columns.blocks,
         memory=floats_needed(_scratch_shapes(product, blocks, cpu)),
@@ -219,12 +250,15 @@ def _kernel(product: Product, cpu: Cpu) -> Kernel:
 
 
 def _scratch_shapes(product: Product, blocks: Blocks, cpu: Cpu) -> list[tuple[int, int]]:
-    """A panel, the sums, and a copy of the left matrix's block."""
+    """A panel, the sums, a copy of the left block, and both matrices' pairs as they are stored."""
     rows, depth, columns = (cut.size for cut in blocks)
+    pairs = math.ceil(depth / 2) * cpu.bfloat16
     return [
         (depth, panel_width(cpu)),
         (rows, columns) if blocks.depth.blocks > 1 else (STRIP, panel_width(cpu)),
         (rows * product.copies_left, depth if product.transposes[0] else product.depth),
+        (pairs, rows) if product.transposes[0] else (rows, pairs),
+        (panel_width(cpu), pairs),
     ]
 
 
@@ -242,8 +276,8 @@ class _Task:
     ) -> None:
         self.product, self.blocks, self.cpu, self.code = product, blocks, cpu, memory.code
         scratch = _scratch_shapes(product, blocks, cpu)
-        self.panel_copy, self.sums, self.left_copy = allocate(memory, scratch)
-        shapes = product.arguments(cpu) | product.results
+        self.panel_copy, self.sums, self.left_copy, *self.pairs = allocate(memory, scratch)
+        shapes = {n: own.shape for n, own in (product.arguments(cpu) | product.results).items()}
         # A vector is a matrix whose rows are all the same.
         arrays = {
             name: Matrix(start, shape[0], shape[-1], shape[1] if len(shape) == 2 else 0)
@@ -268,16 +302,20 @@ class _Task:
             left = _layer_norm(self.cpu, left, self.norm, self.product.epsilon, self.left_copy)
         for start, terms in code.chunks(left.columns, depth):
             strips = left.block(0, start, left.rows, terms)
+            if self.cpu.bfloat16:
+                strips = pair_columns(strips, self.pairs[0])
             if self.product.transposes[0]:
                 strips = copy(self.cpu, strips, self.left_copy)
-            for column, width in code.chunks(self.blocks.columns.size, panel_width(self.cpu)):
-                self._multiply_panel(strips, code.integer(start), code.integer(column), width)
+            for at, width in code.chunks(self.blocks.columns.size, panel_width(self.cpu)):
+                self._multiply_panel(strips, code.integer(start), code.integer(at), terms, width)
 
-    def _multiply_panel(self, left: Matrix, start: Int, column: Int, width: int) -> None:
-        code, cpu, terms = self.code, self.cpu, left.columns
+    def _multiply_panel(
+        self, left: Matrix, start: Int, column: Int, terms: int, width: int
+    ) -> None:
+        code, cpu = self.code, self.cpu
         panel = self._panel(start, column, terms, width)
         if not self.product.packed:
-            panel = copy(cpu, panel, self.panel_copy)
+            panel = _copy_panel(cpu, panel, self.panel_copy, self.pairs[1])
         zero, more = code.integer(0), (start + terms).below(self.product.depth)
         beside = (column + width).below(self.blocks.columns.size)
         # After the last panel comes the first, which the thread's next task probably needs.
@@ -295,7 +333,10 @@ class _Task:
             with code.when(last):
                 _prefetch_tiles([tile for tile in tiles.values() if tile.row_step])
             prefetch = _prefetcher(upcoming, divmod(code.integer(row), STRIP)[0])
-            strip, fresh = left.block(row, 0, count, terms), start.below(1) if several else True
+            strip, fresh = (
+                left.block(row, 0, count, left.columns),
+                start.below(1) if several else True,
+            )
             multiply_strip(cpu, strip, panel, sums, fresh, prefetch)
             with code.when(last):
                 _finish(sums, tiles, self.product.gelu)
@@ -304,8 +345,7 @@ class _Task:
         column += self.first_column
         if not self.product.packed:
             return self.right.block(start, column, terms, width)
-        first = self.right.start + (column * self.product.depth + start * width)
-        return Matrix(first, terms, width, width)
+        return _packed(self.cpu, self.right.start, self.product.depth, start, column, terms)
 
 
 def _prefetch_tiles(tiles: list[Matrix]) -> None:

@@ -48,6 +48,8 @@ class Matrix(NamedTuple):
     columns: int
     row_step: int
     column_step: int = 1
+    paired: bool = False
+    """Each element is two consecutive terms of a product's sum, as bfloat16."""
 
     def at(self, row: Index, column: Index) -> Pointer:
         return self.start + row * self.row_step + column * self.column_step
@@ -57,7 +59,8 @@ class Matrix(NamedTuple):
 
     @property
     def transposed(self) -> "Matrix":
-        return Matrix(self.start, self.columns, self.rows, self.column_step, self.row_step)
+        shape = self.columns, self.rows, self.column_step, self.row_step
+        return Matrix(self.start, *shape, self.paired)
 
 
 def accumulate(
@@ -88,9 +91,10 @@ def add_term(
     across, down = right.at(term, 0), left.at(0, term)
     vectors = [(across + at).load(width) for at, width in parts]
     results, before, widths = [], iter(sums), sorted({width for _, width in parts})
+    add = Vector.plus_pair_products if left.paired else Vector.plus_product
     for row in range(left.rows):
         spread = {width: (down + row * left.row_step).broadcast(width) for width in widths}
-        results += [next(before).plus_product(spread[vector.width], vector) for vector in vectors]
+        results += [add(next(before), spread[vector.width], vector) for vector in vectors]
     return results
 
 
@@ -132,7 +136,30 @@ def copy(cpu: Cpu, source: Matrix, scratch: Matrix) -> Matrix:
                 square += [code.floats(0, lanes)] * (lanes - width)
                 for i, value in enumerate(_transpose(square)[:count]):
                     (scratch.at(top, column) + i * scratch.row_step).store(value)
-    return scratch.block(0, 0, source.rows, source.columns)
+    return scratch.block(0, 0, source.rows, source.columns)._replace(paired=source.paired)
+
+
+def pair_columns(source: Matrix, scratch: Matrix) -> Matrix:
+    """Round to bfloat16 and join columns 0 and 1, 2 and 3, and so on, with zero after an odd last.
+
+    The result is in `scratch`, with its rows padded, and has the same layout as `source`.
+    """
+    code, lanes, half = source.start.code, CACHE_LINE, math.ceil(source.columns / 2)
+    if source.column_step == 1:
+        for row in code.range(0, source.rows):
+            for at in range(0, source.columns, 2 * lanes):
+                value = source.at(row, at).load(min(2 * lanes, source.columns - at))
+                scratch.at(row, at // 2).store(value.resized(2 * lanes).as_pairs())
+        return scratch.block(0, 0, source.rows, half)._replace(paired=True)
+    alternately = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+    for column, count in code.chunks(source.columns, 2):
+        target = scratch.at(divmod(column, 2)[0], 0)
+        for at in range(0, source.rows, lanes):
+            width = min(lanes, source.rows - at)
+            both = [source.at(at, column + j).load(width).resized(lanes) for j in range(count)]
+            first, second, *_ = *both, code.floats(0, lanes)
+            (target + at).store(first.shuffle(second, alternately).as_pairs())
+    return scratch.block(0, 0, half, source.rows).transposed._replace(paired=True)
 
 
 def _transpose(square: list[Vector]) -> list[Vector]:
