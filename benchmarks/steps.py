@@ -13,6 +13,12 @@ from benchmarks.worker import Worker
 
 DEVICES = ("cpu", "gpu")
 PEERS = {"torch": "PyTorch", "keras": "Keras", "onnx": "ONNX Runtime"}
+EXTRAS = {
+    "unfused": ["onchip:unfused"],
+    "bfloat16": ["onchip:bfloat16", "torch:bfloat16"],
+    "int8": ["onnx:int8"],
+}
+"""Further variants on a CPU. Each gets its own column, and no part in the other ratios."""
 DROP_BELOW = 0.6
 """A variant under this share of the best of its library takes no further rounds."""
 ROUND_LIMIT = 120
@@ -21,6 +27,14 @@ ROUND_LIMIT = 120
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", nargs="+", choices=CASES, metavar="NAME", help=" ".join(CASES))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument(
+        "--also",
+        nargs="+",
+        choices=EXTRAS,
+        default=[],
+        help="on a CPU: onchip without fused kernels; for DINOv2, onchip and PyTorch in bfloat16, "
+        "and ONNX Runtime in int8",
+    )
     parser.add_argument("--batch-size", type=int, help="in place of each model's own")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.6, help="the length of a round")
@@ -42,6 +56,12 @@ def frameworks(case: Case, device: str) -> list[str]:
     return ["onchip", "torch:nchw", "torch:channels-last", *keras]
 
 
+def _extras(case: Case, device: str, asked: list[str]) -> list[str]:
+    vit = case.architecture == "vit"
+    applies = {"unfused": True, "bfloat16": vit, "int8": vit and not case.training}
+    return [name for own in asked if applies[own] and device == "cpu" for name in EXTRAS[own]]
+
+
 class Comparison:
     """The frameworks on one model. They start compiling at once."""
 
@@ -52,9 +72,10 @@ class Comparison:
         case = CASES[model]
         self.batch = options.batch_size or case.batch.get(options.device, 8)
         self.deadline = time.monotonic() + options.limit
+        self.extras = _extras(case, options.device, options.also)
         self.workers = {
             name: Worker(name, model, options.device, self.batch, settings)
-            for name in frameworks(case, options.device)
+            for name in frameworks(case, options.device) + self.extras
             if self._is_available(name, case)
         }
         self.results: dict[str, dict[str, Any]] = {}
@@ -84,14 +105,15 @@ class Comparison:
                     rate = worker.measure(self.options.seconds, ROUND_LIMIT)
                     self.results[name]["images_per_s"].append(rate)
             rates = self.rates()
-            for name in list(self.workers):
+            for name in self.workers.keys() - self.extras:
                 if rates[name] < DROP_BELOW * _best(rates, name.partition(":")[0])[0]:
                     self.workers.pop(name).close()
 
-    def rates(self) -> dict[str, float]:
+    def rates(self, extras: bool = False) -> dict[str, float]:
         """The best round of each: whatever else the machine does can only slow a round."""
         turns = {name: result["images_per_s"] for name, result in self.results.items()}
-        return {name: max(rates) for name, rates in turns.items() if rates}
+        best = {name: max(rates) for name, rates in turns.items() if rates}
+        return {name: rate for name, rate in best.items() if (name in self.extras) == extras}
 
     @contextlib.contextmanager
     def _dropped_on_failure(self, name: str):
@@ -176,6 +198,9 @@ def _cells(comparison: Comparison) -> dict[str, str]:
         for library, title in PEERS.items():
             rate, name = _best(rates, library)
             cells[f"to {title}"] = f"{ours / rate:.2f}x ({name.partition(':')[2]})" if rate else ""
+        pytorch, _ = _best(rates, "torch")
+        for name, rate in comparison.rates(extras=True).items():
+            cells[name] = f"{rate:,.1f}" + (f" ({rate / pytorch:.2f}x PyTorch)" if pytorch else "")
     return cells | {"target": _target(comparison.model, rates, on_gpu)}
 
 

@@ -1,6 +1,7 @@
 """The programs that `onchip train`, `eval` and `predict` compile, on arrays held in memory."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,11 @@ def prepare(case: Case, variant: str, device: str, batch: int) -> Runner:
     recipe = case.settings(batch, device)
     endless = dataclasses.replace(recipe.phase[0], epochs=None, steps=ENDLESS)
     source = memory_store(*case.examples(batch * (SMALL_BATCHES if case.small else BATCHES)))
-    setup = setup_for(dataclasses.replace(recipe, phase=(endless,)), source, case.classes, device)
+    if variant == "unfused":
+        os.environ["ONCHIP_FUSED_KERNELS"] = "0"
+    precision = "bfloat16" if variant == "bfloat16" else "auto"
+    recipe = dataclasses.replace(recipe, phase=(endless,))
+    setup = setup_for(recipe, source, case.classes, device, precision)
     weights = setup.network.init(0)
     chip = chips.chip_for(setup.target.devices[0].device_kind)
     facts = {

@@ -1,6 +1,8 @@
 """ONNX Runtime, with all its graph optimisations, on PyTorch's export of the model."""
 
 import io
+import tempfile
+from pathlib import Path
 
 import onnxruntime
 import torch
@@ -19,15 +21,27 @@ def prepare(case: Case, variant: str, device: str, batch: int) -> Runner:
     with torch.no_grad():
         example = (torch.from_numpy(images),)
         torch.onnx.export(model, example, file, input_names=["x"], opset_version=20, dynamo=False)
+    exported = _quantised(file.getvalue()) if variant == "int8" else file.getvalue()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cores()
     # Its threads spin during a call, but must not take the next framework's cores after it.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(exported, options, ["CPUExecutionProvider"])
 
     def advance(steps: int) -> int:
         for _ in range(steps):
             session.run(None, {"x": images})
         return steps * batch
 
-    return Runner(advance, {"precision": "float32"})
+    return Runner(advance, {"precision": "int8" if variant == "int8" else "float32"})
+
+
+def _quantised(exported: bytes) -> bytes:
+    """With int8 matrix products, whose inputs are scaled as they arrive."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        quantize_dynamic(onnx.load_from_string(exported), path, op_types_to_quantize=["MatMul"])
+        return path.read_bytes()

@@ -1,8 +1,8 @@
 """PyTorch on its best settings, with batches that are already normalised and on the device.
 
-`nchw` and `channels-last` are for a CPU. On a GPU all use channels_last and autocast: `eager`,
-`compiled` (torch.compile with its CUDA graphs), and `graphed` (torch.compile, and the whole step
-with the optimiser captured as one CUDA graph).
+`nchw`, `channels-last` and `bfloat16` are for a CPU. On a GPU all use channels_last and autocast:
+`eager`, `compiled` (torch.compile with its CUDA graphs), and `graphed` (torch.compile, and the
+whole step with the optimiser captured as one CUDA graph).
 """
 
 import itertools
@@ -37,7 +37,8 @@ def prepare(case: Case, variant: str, device: str, batch: int) -> Runner:
     layout = torch.contiguous_format if variant == "nchw" else torch.channels_last
     pixels, labels = case.examples(batch * BATCHES)
     images = torch.from_numpy(normalised(pixels, recipe)).to(place).permute(0, 3, 1, 2)
-    images = images.clone(memory_format=layout).to(_half() if on_gpu else torch.float32)
+    dtype = _half() if on_gpu else torch.bfloat16 if variant == "bfloat16" else torch.float32
+    images = images.clone(memory_format=layout).to(dtype)
     targets = torch.from_numpy(labels).long().to(place)
     batches = itertools.cycle(list(zip(images.split(batch), targets.split(batch), strict=True)))
     model = model_for(recipe, case.shape, case.classes)
@@ -78,7 +79,7 @@ def _training(model: nn.Module, phase: Phase, variant: str, on_gpu: bool) -> Ste
 
     def step(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        with torch.autocast(place, half, enabled=on_gpu, cache_enabled=False):
+        with torch.autocast(place, half, enabled=images.dtype == half, cache_enabled=False):
             value = loss(images, labels)
         value.backward()
         if limit := phase.optimizer.clip_norm:
