@@ -7,7 +7,7 @@ from typing import Any
 
 from onchip.benchmarking.prices import Rental
 from onchip.config import PathLike, TrainConfig
-from onchip.core import notes
+from onchip.core import allocator, notes
 from onchip.core.errors import HardwareError, Interrupted
 from onchip.core.validation import require
 from onchip.distributed import cluster, sync
@@ -165,7 +165,8 @@ def train(
         try:
             with signals.held():  # An import that is cut short looks like a broken install.
                 target = target or _start_devices(config, group)
-            record = _run(config, context, target, rental, writer, earlier)
+            with allocator.advising() if target.platform == "cpu" else contextlib.nullcontext():
+                record = _run(config, context, target, rental, writer, earlier)
         except Stop as stop:
             raise Interrupted(
                 f"{stop} stopped the run before its first step, so no work was lost.",

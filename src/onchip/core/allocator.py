@@ -1,11 +1,15 @@
 """Keep freed memory in the process, so that a training step does not page-fault its buffers."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
+
+from onchip.core import notes
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
@@ -13,6 +17,8 @@ NEVER = -1
 
 TRIM_INTERVAL_SECONDS = 0.1
 TRIM_AFTER_BYTES = 2**26
+ADVISE_FROM_SECONDS, ADVISE_FROM_SHARE = 5.0, 0.15
+"""Of the process's CPU time, spent in the system."""
 
 
 @functools.cache
@@ -36,6 +42,22 @@ def keep_large_blocks() -> bool:
         target=_trim_after_growth, args=(libc,), name="onchip-heap", daemon=True
     ).start()
     return accepted
+
+
+@contextlib.contextmanager
+def advising() -> Iterator[None]:
+    """After work on a CPU, name `keep_large_blocks` if it would probably have saved much time."""
+    before = os.times()
+    yield
+    after = os.times()
+    system, user = after.system - before.system, after.user - before.user
+    much = system >= max(ADVISE_FROM_SECONDS, ADVISE_FROM_SHARE * (system + user))
+    if much and _has_glibc() and not keep_large_blocks.cache_info().currsize:
+        notes.note(
+            f"The system took {system / (system + user):.0%} of the CPU time, probably to map "
+            "memory for each step. To avoid that, use the onchip command, or start your program "
+            "with: from onchip.core.allocator import keep_large_blocks; keep_large_blocks()"
+        )
 
 
 def _trim_after_growth(libc: ctypes.CDLL) -> None:
