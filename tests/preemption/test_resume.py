@@ -96,6 +96,8 @@ def test_fitting_on_features_resumes_bit_identically(tiny, stop, tmp_path):
     if signal.getsignal(hangup) == signal.SIG_IGN:  # The tests run under nohup.
         hangup = signal.SIGTERM
     stop(lambda: tiny.train(tmp_path / "run", **options), 9, hangup)
+    saved = RunFolder(tmp_path / "run").newest_checkpoint().tensors
+    assert any("conv1.kernel" in name for name in saved), "the frozen weights are saved too"
     tiny.train(tmp_path / "run", resume=True, **options)
     assert model_of(tmp_path / "run") == model_of(tmp_path / "alone") != tiny.model
 

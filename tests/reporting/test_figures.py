@@ -5,15 +5,19 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from small_models import stored
 
+from onchip.config import TrainConfig
 from onchip.core.images import ImageClass, Preprocess
+from onchip.hardware.select import select
 from onchip.models.registry import build
 from onchip.ops.context import Compute
 from onchip.reporting import charts, pictures
 from onchip.reporting.confusion import Confusion
-from onchip.reporting.visualizer import Visualizer
+from onchip.reporting.visualizer import HEAT_BATCH, Visualizer
 from onchip.runs.model import ModelCard
 from onchip.tasks.base import class_scores
+from onchip.training import prepare
 
 TOWARDS_B_AND_A = np.array([[-0.5, 0.5], [0.5, -0.5]])
 FIGURES = st.floats(0, 2.0**100, width=32)
@@ -106,6 +110,26 @@ def test_an_activation_map_averages_to_its_class_margin():
     logits = found.activations["logits"][0]
     assert found.heat.shape == (1, 2, 2)
     assert found.heat.mean() == pytest.approx(logits[1] - logits.mean(), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_heat_from_the_extractor_and_its_cache_is_the_visualizers_own(tmp_path):
+    setup = prepare.build_setup(
+        TrainConfig(
+            data=(np.random.default_rng(0).integers(0, 255, (12, 10, 12, 3), np.uint8), [0, 1] * 6),
+            model=stored(tmp_path, "vit"),
+            cache=tmp_path,
+        ),
+        select("cpu"),
+    )
+    visualizer, weights = Visualizer(setup), setup.initial_variables()
+    assert visualizer.affordable(0) == HEAT_BATCH
+    images = setup.plain_stores["train"].take(np.arange(2))
+    wanted = visualizer.run(weights, images.read(np.arange(2)).pixels, TOWARDS_B_AND_A).heat
+    assert wanted.shape == (2, 5, 6)
+    for _ in range(2):
+        found = visualizer.heat_maps(weights, images, TOWARDS_B_AND_A)
+        np.testing.assert_allclose(found, wanted, atol=1e-4 * np.abs(wanted).max())
 
 
 @pytest.mark.parametrize("value", [0, -1, np.nan, np.inf])

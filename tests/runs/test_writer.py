@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from onchip.core.errors import InputError
 from onchip.runs import formats
@@ -24,6 +25,17 @@ with claim(sys.argv[1], True) as run:
 def row(step, split="train"):
     numbers = dict.fromkeys(["epoch", "loss", "accuracy", "seconds", "rate", "images_per_s"], 0.5)
     return {"split": split, "step": step} | numbers
+
+
+def test_the_safetensors_library_reads_tensors_of_every_type_and_layout():
+    grid = np.arange(15).reshape(3, 5)
+    types = "bool", "int8", "uint8", "float16", "int32", "float32", "uint64", "float64"
+    tensors = {name: grid.astype(name) for name in types}
+    tensors |= {"transposed": grid.T, "scalar": np.float32(2), "empty": grid[:0], '"猫"': grid[::2]}
+    found = safetensors.numpy.load(b"".join(formats.encode_tensors({}, tensors)))
+    assert found.keys() == tensors.keys()
+    for name, wanted in tensors.items():
+        np.testing.assert_array_equal(found[name], wanted, strict=True)
 
 
 def test_a_lock_keeps_others_out_and_dies_with_its_holder(tmp_path):

@@ -87,9 +87,14 @@ def _from_file(
     taken = _time_taken(small)
     if image is None or sorted(image.size) != sorted(small.size):
         image = decode.upright(small)
-    thumbnail = image.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR).convert("RGB")
-    facts = content_id(content), aspect, taken, np.frombuffer(thumbnail.tobytes(), np.uint8)
+    facts = content_id(content), aspect, taken, thumbnail(image)
     return Scanned(facts, pixels, second_pixels=second)
+
+
+def thumbnail(image: Image.Image) -> np.ndarray:
+    """THUMBNAIL_BYTES values by which near-copies are found."""
+    small = image.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR).convert("RGB")
+    return np.frombuffer(small.tobytes(), np.uint8)
 
 
 def _refit(content: bytes, image: Image.Image, preprocess: Preprocess) -> np.ndarray | None:

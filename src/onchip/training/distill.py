@@ -17,7 +17,7 @@ from onchip.core.text import first_few
 from onchip.data import duplicates
 from onchip.data.examples import Arrays
 from onchip.data.prepare import Prepared
-from onchip.data.scan import THUMBNAIL_BYTES, THUMBNAIL_SIDE
+from onchip.data.scan import THUMBNAIL_BYTES, thumbnail
 from onchip.data.skipped import Skipped
 from onchip.data.sources import open_unlabelled
 from onchip.data.store import Store, build_store
@@ -57,9 +57,8 @@ def load_teacher(config: TrainConfig) -> LoadedModel | None:
             f"The teacher {config.teacher} has features but no classes.",
             f"Train it first with `onchip train DATA --model {config.teacher}`, and give that run.",
         )
-    network_builder(
-        teacher.model.card, None
-    )  # Refuses a Flax module that only its owner can build.
+    # This refuses a Flax module, which only its owner can build.
+    network_builder(teacher.model.card, None)
     return teacher
 
 
@@ -206,8 +205,7 @@ def _thumbnails(store: Store) -> np.ndarray:
         rows = np.arange(start, min(start + ROWS_AT_ONCE, len(store)))
         for row, pixels in zip(rows, store.read(rows).pixels, strict=True):
             image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-            small = image.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR).convert("RGB")
-            found[row] = np.asarray(small).ravel()
+            found[row] = thumbnail(image)
     return found
 
 
