@@ -11,6 +11,7 @@ import numpy as np
 from onchip.core.errors import InputError
 from onchip.data.augment import to_input
 from onchip.data.batches import shapes_of
+from onchip.hardware.autotuning import compile_program
 from onchip.hardware.chips import describe
 from onchip.hardware.fork import refuse_forked_child
 from onchip.hardware.target import Target
@@ -136,7 +137,8 @@ class Forward:
         shape = size, math.prod(preprocess.shape)
         rows = jax.ShapeDtypeStruct(shape, np.uint8, sharding=target.batched)
         variables = shapes_of(self._variables, target.replicated)
-        return jax.jit(forward, out_shardings=target.replicated).lower(variables, rows).compile()
+        lowered = jax.jit(forward, out_shardings=target.replicated).lower(variables, rows)
+        return compile_program(lowered, target)
 
     @functools.cached_property
     def _is_unknown(self) -> Any:
