@@ -1,11 +1,14 @@
 """The step and the evaluator, below the library's surface."""
 
 import dataclasses
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 from helpers import TINY_CNN, stripes, written
+from small_models import stored
 
 from onchip.config import TrainConfig
 from onchip.data.augment import to_input
@@ -44,6 +47,29 @@ def test_a_long_dispatch_equals_its_single_steps(setup):
     (long, long_reports), (single, reports) = stepped(setup, [4]), stepped(setup, [1] * 4)
     assert long_reports == pytest.approx(reports, rel=1e-5)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), long, single)
+
+
+STEP_ON_TWO_DEVICES = """
+import sys
+import numpy as np
+from onchip.config import TrainConfig
+from onchip.hardware.select import select
+from onchip.training.prepare import build_setup
+
+data = np.random.default_rng(0).integers(0, 255, (12, 10, 12, 3), np.uint8), [0, 1] * 6
+config = TrainConfig(data=data, model=sys.argv[1], fine_tune=True, augment="none")
+setup = build_setup(config, select("cpu", count=2))
+print(setup.on_pixels(setup.schedules[-1]).lower(1).compile().as_text())
+"""
+
+
+@pytest.mark.parametrize("model", ["mobilenetv4", "vit"])
+def test_no_sum_across_cpu_devices_is_inside_a_call_or_loop(model, tmp_path):
+    """There, devices could take them in different orders and wait for each other forever."""
+    command = [sys.executable, "-c", STEP_ON_TWO_DEVICES, stored(tmp_path, model)]
+    program = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    summing = [part.split()[0] for part in program.split("\n\n") if " all-reduce(" in part]
+    assert summing == ["ENTRY"]
 
 
 def test_float16_skips_overflowing_updates_until_the_scale_fits(setup):

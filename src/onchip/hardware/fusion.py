@@ -16,6 +16,13 @@ from jax.typing import ArrayLike
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+sums_across_devices = jax.make_user_context(default_value=False)
+"""Trace a program under `sums_across_devices(True)` if it does, which turns `no_fusion` off.
+
+XLA's CPU runtime orders the collectives of one computation, but not those inside its calls and
+loops. Two devices can then enter different ones first, and wait for each other forever.
+"""
+
 
 def no_fusion(*static: int) -> Callable[[Function], Function]:
     """Keep a function's arguments and results in memory. `static` numbers its other arguments.
@@ -28,6 +35,8 @@ def no_fusion(*static: int) -> Callable[[Function], Function]:
 
         @functools.wraps(function)
         def hinted(*arguments: Any) -> Any:
+            if sums_across_devices.value:
+                return function(*arguments)
             return set_xla_metadata(call(*arguments), inlineable="false")
 
         return cast(Function, hinted)

@@ -65,10 +65,11 @@ def _kernel_gradient(x: jax.Array, dy: jax.Array, window: Size, stride: int) -> 
 
     def column(number: jax.Array) -> jax.Array:
         band, j = divmod(number, window[1])
-        return _row_sum(x, dy, band * rows, j, rows, window[0], stride).sum((0, 2))
+        return _row_sum(x, dy, band * rows, j, rows, window[0], stride).sum(2)
 
     sums = lax.map(column, lax.iota(np.int32, bands * window[1]))
-    return sums.reshape(bands, window[1], window[0], 1, -1).sum(0).swapaxes(0, 1)
+    # The batch may be split over devices, and a sum across them must not be inside a loop.
+    return sums.sum(1).reshape(bands, window[1], window[0], 1, -1).sum(0).swapaxes(0, 1)
 
 
 @no_fusion(4, 5, 6)

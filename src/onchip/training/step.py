@@ -12,6 +12,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from onchip.data.batches import DeviceBatch, shapes_of
+from onchip.hardware.fusion import sums_across_devices
 from onchip.hardware.target import Target
 from onchip.recipes.recipe import Phase
 from onchip.runs.model import Variables, Weights
@@ -109,7 +110,8 @@ class TrainStep:
 
         replicated = self.target.replicated
         state = shapes_of(self.new_state(self.objective.network.shapes, 0, 0), replicated)
-        return jax.jit(train, donate_argnums=0, out_shardings=replicated).lower(state, inputs)
+        with sums_across_devices(len(self.target.devices) > 1):
+            return jax.jit(train, donate_argnums=0, out_shardings=replicated).lower(state, inputs)
 
     def _trainable(self, params: Weights) -> Weights:
         return {name: params[name] for name in matching(params, self.phase.trainable, "trainable")}
