@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 sums_across_devices = jax.make_user_context(default_value=False)
-"""Trace a program under `sums_across_devices(True)` if it does, which turns `no_fusion` off.
+"""Set it to True while tracing a program that sums across devices. That turns `no_fusion` off.
 
 XLA's CPU runtime orders the collectives of one computation, but not those inside its calls and
 loops. Two devices can then enter different ones first, and wait for each other forever.
