@@ -40,7 +40,12 @@ class _Parts(NamedTuple):
 
 def _parts(cpu: Cpu | None) -> _Parts:
     if cpu is None:
-        return _Parts._make(getattr(transformer_parts, name) for name in _Parts._fields)
+        return _Parts(
+            transformer_parts.matmul,
+            transformer_parts.layer_norm_gradient,
+            transformer_parts.attention,
+            transformer_parts.attention_gradient,
+        )
     return _Parts(
         functools.partial(matmul.matmul, cpu),
         functools.partial(layer_norm.gradient, cpu),

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from onchip.hardware.fusion import no_fusion
-from onchip.ops.activations import GATES
+from onchip.ops.activations import GATES, activate
 from onchip.ops.fused.attention import Attention
 
 THREADED_SCORES = 2**16
@@ -65,7 +65,7 @@ def _finish(
     y, slopes = y if bias is None else y + bias, []
     if derivative:
         slopes = [GATES["gelu"](y) + y * jnp.exp(-0.5 * y * y) * (2 * math.pi) ** -0.5]
-    y = y * GATES["gelu"](y) if gelu else y
+    y = activate(y, "gelu" if gelu else "none")
     y = y if factor is None else y * factor
     return [y if residual is None else y + residual, *slopes]
 
