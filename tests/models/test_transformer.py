@@ -12,8 +12,10 @@ from onchip.core.images import ImageClass, Preprocess
 from onchip.hardware.host import cpu_flags
 from onchip.models.loading import network_builder
 from onchip.models.registry import build
+from onchip.ops import transformer_parts
 from onchip.ops.context import Compute
 from onchip.ops.fused import cpus
+from onchip.ops.fused.attention import Attention
 from onchip.runs.model import ModelCard
 
 pytestmark = pytest.mark.slow
@@ -58,7 +60,16 @@ def test_a_vit_agrees_with_the_plain_one_in_outputs_and_every_gradient(plain, fu
     packed = network.pack(params)
     assert packed["blocks.0.mlp.expand.kernel"].ndim == 3
     forward = jax.jit(lambda own: network.apply(own, {}, IMAGES, None, False)[0])
-    np.testing.assert_allclose(forward(packed), forward(params), atol=0 if fused else 1e-6)
+    np.testing.assert_allclose(forward(packed), forward(params), rtol=0, atol=0 if fused else 1e-6)
+
+
+def test_attention_in_two_halves_agrees_with_jax():
+    shape = Attention(1, 257, 257, 2, 4)
+    assert shape.queries * shape.tokens > transformer_parts.THREADED_SCORES
+    qkv = normal(*shape.qkv.shape)
+    wanted = jax.nn.dot_product_attention(*qkv.reshape(1, 257, 3, 2, 4).transpose(2, 0, 1, 3, 4))
+    found = jax.jit(transformer_parts.attention, static_argnums=0)(shape, qkv)
+    np.testing.assert_allclose(found, wanted.reshape(shape.result.shape), atol=1e-5)
 
 
 @pytest.mark.skipif("avx512_bf16" not in cpu_flags(), reason="needs a CPU with AVX-512 BF16")
