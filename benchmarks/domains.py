@@ -1,4 +1,4 @@
-"""Accuracy and time on several small data sets, with no flags, beside a linear probe and fastai."""
+"""Accuracy and time on several small data sets, beside the peers'."""
 
 import argparse
 import functools
@@ -9,14 +9,15 @@ import numpy as np
 
 from benchmarks import datasets
 from benchmarks.photos import FASTAI_MODEL, download
-from benchmarks.processes import call, train
+from benchmarks.processes import ROOT, Failed, call, python, train
 from benchmarks.report import Report
 from onchip.models.loading import load_model
-from onchip.pipeline.candidates import LARGER_NETWORKS
+from onchip.pipeline.candidates import NETWORKS
 from onchip.recipes import load
 
 DEVICES = ("cpu",)
 TABLE = "Domains"
+TIMM_MODEL, AUTOGLUON_MODEL = "convnext_tiny.in12k_ft_in1k", "mobilenetv3_large_100.ra_in1k"
 
 Result = tuple[float, float]
 """The accuracy on the test images, and the seconds from the start of the process to its exit."""
@@ -25,7 +26,10 @@ Result = tuple[float, float]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", nargs="+", help="labelled images")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--fastai-epochs", type=int, default=3, help="the argument of fine_tune")
+    parser.add_argument("--fastai-epochs", type=int, default=8, help="the argument of fine_tune")
+    parser.add_argument("--timm-epochs", type=int, default=8)
+    parser.add_argument("--autogluon", metavar="PYTHON", help="a Python with autogluon.multimodal")
+    parser.add_argument("--autogluon-seconds", type=int, default=60, help="its time_limit")
     parser.add_argument("--minutes", type=float, default=10, help="for the method onchip-minutes")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw accuracy against time")
 
@@ -83,8 +87,8 @@ def _onchip(folder: Path, options: argparse.Namespace, *flags: object) -> Result
 
 
 def _onchip_minutes(folder: Path, options: argparse.Namespace) -> Result:
-    for network in LARGER_NETWORKS:
-        load_model(network.name)
+    for name in NETWORKS:
+        load_model(name)
     return _onchip(folder, options, "--minutes", options.minutes)
 
 
@@ -106,9 +110,28 @@ def _fastai(folder: Path, options: argparse.Namespace) -> Result:
     return theirs.result, theirs.seconds
 
 
+def _timm(folder: Path, options: argparse.Namespace) -> Result:
+    download(f"timm/{TIMM_MODEL}")
+    arguments = {"folder": folder, "name": TIMM_MODEL, "epochs": options.timm_epochs}
+    theirs = call("with_timm.fine_tune", arguments, HF_HUB_OFFLINE="1")
+    return theirs.result, theirs.seconds
+
+
+def _autogluon(folder: Path, options: argparse.Namespace) -> Result:
+    if not options.autogluon:
+        raise Failed("it needs --autogluon PYTHON")
+    download(f"timm/{AUTOGLUON_MODEL}")
+    script = ROOT / "benchmarks" / "frameworks" / "with_autogluon.py"
+    arguments = script, folder, options.autogluon_seconds
+    theirs = python(*arguments, executable=options.autogluon, HF_HUB_OFFLINE="1")
+    return theirs.result, theirs.seconds
+
+
 METHODS = {
     "onchip": (_onchip, []),
     "onchip-minutes": (_onchip_minutes, []),
     "linear-probe": (_linear_probe, ["torchvision", "transformers"]),
     "fastai": (_fastai, ["fastai", "timm"]),
+    "timm": (_timm, ["timm"]),
+    "autogluon": (_autogluon, []),
 }

@@ -22,7 +22,7 @@ FASTAI_MODEL = "resnet18.a1_in1k"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="labelled photos")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--fastai-epochs", type=int, default=3, help="the argument of fine_tune")
+    parser.add_argument("--fastai-epochs", type=int, default=8, help="the argument of fine_tune")
     parser.add_argument(
         "--cnn-epochs", type=int, default=int(load.load("photos-cnn").phase[0].epochs)
     )

@@ -67,9 +67,9 @@ class Finished:
         return json.loads(self.output.splitlines()[-1])
 
 
-def python(*arguments: object, **settings: str) -> Finished:
+def python(*arguments: object, executable: str = sys.executable, **settings: str) -> Finished:
     """Run Python to its end, with `settings` added to the environment."""
-    command = [sys.executable, *map(str, arguments)]
+    command = [executable, *map(str, arguments)]
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         started, before = time.time(), time.perf_counter()
         process = subprocess.Popen(

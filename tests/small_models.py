@@ -1,5 +1,7 @@
 """Small model files of each architecture and task, made without training."""
 
+import dataclasses
+
 import numpy as np
 
 from onchip.models.registry import build
@@ -29,6 +31,10 @@ VIT = {"width": 8, "depth": 2, "heads": 2, "mlp_width": 8, "patch": 2, "grid": 3
 REGISTERS = {"registers": 2, "features": ["2.token", "1.max"]}
 SIGLIP = {"gelu": "tanh", "class_token": False, "attention_pool": True}
 SIGLIP |= {"features": ["embedding", "1.mean"]}
+MEMBERS = [
+    {"options": VIT | {"patch": 1, "features": ["2.token", "1.max"]}, "mean": [90], "std": [50]},
+    {"options": VIT | SIGLIP | {"width": 4, "patch": 2}, "mean": [120, 130, 140], "std": [70]},
+]
 CARDS = {
     "classic": {"options": {"layers": CLASSIC}, "temperature": 2.0},
     "modern": {"options": {"layers": MODERN, "views": ["mirror", "shift"]}},
@@ -57,6 +63,11 @@ CARDS = {
     "vit": {"architecture": "vit", "options": VIT | {"pool": "token+mean"}},
     "registers": {"architecture": "vit", "options": VIT | REGISTERS},
     "siglip": {"architecture": "vit", "options": VIT | SIGLIP},
+    "ensemble": {
+        "architecture": "ensemble",
+        "options": {"members": MEMBERS, "tiles": True},
+        "preprocess": dataclasses.replace(PHOTOS, height=8),
+    },
 }
 
 

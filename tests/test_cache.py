@@ -15,6 +15,7 @@ from onchip.cli import app
 from onchip.core import cache
 from onchip.data import scan
 from onchip.data.examples import Arrays
+from onchip.data.scan import OtherSizes
 from onchip.data.skipped import Skipped
 from onchip.data.sources import open_data
 from onchip.data.store import build_store
@@ -156,7 +157,9 @@ def test_one_decoding_serves_two_sizes_where_the_pixels_are_the_same(
     monkeypatch.setattr(decode, "picture_of", lambda *given: calls.append(1) or real(*given))
     monkeypatch.setattr("onchip.data.scan.SLOW_FILE_BYTES", 0)
     options = {"cache": root, "skipped": Skipped(6, strict=True, training=True)}
-    build_store(files, rows, first, thumbnails=True, second_size=second, **options)
+    build_store(
+        files, rows, first, thumbnails=True, others=OtherSizes((second,), of_all=False), **options
+    )
     store = build_store(files, rows, second, **options).store
     np.testing.assert_array_equal(store.read(rows).pixels, expected)
     assert len(calls) == decodings

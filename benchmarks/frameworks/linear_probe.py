@@ -8,6 +8,8 @@ from torch.nn import functional
 from torchvision import datasets, transforms
 from transformers import AutoModel
 
+from benchmarks.frameworks.with_torch import fast_precision
+
 BATCH, L2 = 16, 0.01
 
 
@@ -33,7 +35,8 @@ def fit(folder: str, name: str, side: int) -> dict[str, float]:
         photos = datasets.ImageFolder(f"{folder}/{split}", transform, loader=decode)
         rows = []
         for images, _ in torch.utils.data.DataLoader(photos, BATCH):
-            tokens = model(images).last_hidden_state
+            with fast_precision():
+                tokens = model(images).last_hidden_state.float()
             rows.append(torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
         return torch.cat(rows), torch.tensor(photos.targets)
 

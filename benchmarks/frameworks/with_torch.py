@@ -30,6 +30,11 @@ def configure() -> None:
     torch.set_float32_matmul_precision("high" if torch.cuda.is_available() else "highest")
 
 
+def fast_precision() -> torch.autocast:
+    """bfloat16, on a CPU that has instructions for it."""
+    return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
+
+
 def prepare(case: Case, variant: str, device: str, batch: int) -> Runner:
     configure()
     recipe, on_gpu = case.settings(batch, device), device == "gpu"

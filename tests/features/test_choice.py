@@ -6,15 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onchip.features import choice
-from onchip.features.choice import ChosenHead, Parts
+from onchip.features.choice import ChosenHead
 from onchip.features.head import Labelled
 from onchip.features.linear import HeadLoss, LinearProblem
+from onchip.features.parts import Part, Parts
 from onchip.runs.model import ModelCard
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.preprocess import Preprocess
 from onchip.tasks import task_of
 
-PARTS = Parts(("4.token", "4.mean", "2.token", "2.mean", "4.max"), 2, 20)
+NAMES = "4.token", "4.mean", "2.token", "2.mean", "4.max"
+PARTS = Parts(tuple(Part(name, int(name[0]), 20) for name in NAMES), 2)
 CARD = ModelCard(
     architecture="vit",
     classes=tuple(map(ImageClass.of, "ab")),

@@ -50,7 +50,7 @@ def test_onnx_of_each_architecture(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["classic", "modern", "mobilenetv3", "mobilenetv4", "convnext", "vit"]
+    "name", ["classic", "modern", "mobilenetv3", "mobilenetv4", "convnext", "vit", "ensemble"]
 )
 def test_tflite_of_each_architecture(litert, tmp_path, name):
     result = onchip.export(stored(tmp_path, name), out=tmp_path / "m.tflite")

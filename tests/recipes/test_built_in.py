@@ -88,7 +88,7 @@ def test_few_small_images_get_pretrained_features_unless_they_are_tiny_or_from_s
     [
         ("cpu", 200, {}, 224, 1),
         ("gpu", 200, {}, 224, 1),
-        ("cpu", 200, {"fine_tune": True}, 140, 2),
+        ("cpu", 200, {"fine_tune": True}, 224, 2),
         ("cpu", 50_000, {}, 140, 1),
         ("gpu", 50_000, {}, 224, 2),
     ],
@@ -96,7 +96,7 @@ def test_few_small_images_get_pretrained_features_unless_they_are_tiny_or_from_s
 def test_the_photo_recipe_suits_the_amount_of_data(platform, images, flags, size, phases):
     recipe = resolve.apply_config(load.load("finetune"), TrainConfig(**flags), platform, images)
     assert (recipe.input.size, len(recipe.phase)) == (size, phases)
-    assert recipe.phase[0].choose_features == recipe.phase[0].all_images == (phases == 1)
+    assert recipe.phase[0].choose_features and recipe.phase[0].all_images == (phases == 1)
 
 
 @pytest.mark.parametrize("name", ["mnist-fast", "small-fast"])

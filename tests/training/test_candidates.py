@@ -9,10 +9,11 @@ from helpers import stripes
 from models.test_pretrained import DINOV2, dinov2_tensors, saved
 
 import onchip
+from onchip.models.loading import load_model
 from onchip.models.pretrained.source import HubUnreachable
 from onchip.pipeline import candidates
-from onchip.pipeline.candidates import LargerNetwork
-from onchip.recipes import load
+from onchip.pipeline.candidates import Network
+from onchip.recipes import load, resolve
 from onchip.recipes.recipe import Input, ModelChoice
 
 pytestmark = pytest.mark.slow
@@ -32,15 +33,16 @@ def job(tmp_path, monkeypatch):
         load.load("finetune"), model=ModelChoice(pretrained=names["default"]), input=Input(size=8)
     )
     monkeypatch.setattr(load, "load", lambda name: recipe)
-    larger = [LargerNetwork(names[name], 2, 3.0) for name in ("sees", "blind")]
-    monkeypatch.setattr(candidates, "LARGER_NETWORKS", larger)
+    monkeypatch.setattr(candidates, "NETWORKS", dict.fromkeys(names.values(), Network(2, 1.0)))
     monkeypatch.setattr(candidates, "LARGER_SIZES", (12,))
     images, labels = stripes(90, side=28)
     np.savez(tmp_path / "data.npz", x_train=images, y_train=labels)
+    test = {"x_test": images[60:], "y_test": labels[60:]}
+    np.savez(tmp_path / "split.npz", x_train=images[:60], y_train=labels[:60], **test)
 
-    def train(**settings):
+    def train(data="data.npz", **settings):
         settings = {"device": "cpu", "out": tmp_path / "run", "group_by": "none", **settings}
-        onchip.train(tmp_path / "data.npz", **settings)
+        onchip.train(tmp_path / data, **settings)
         return json.loads((tmp_path / "run" / "run.json").read_text())
 
     return train, names
@@ -49,8 +51,8 @@ def job(tmp_path, monkeypatch):
 def test_the_best_network_is_saved_and_scored_on_images_that_did_not_choose_it(job, tmp_path):
     train, names = job
     record = train(minutes=100)
-    assert record["settings"]["model"]["pretrained"] == names["sees"]
-    assert sum("Tried" in line for line in record["notes"]) == 4
+    assert record["settings"]["model"]["pretrained"].startswith(names["sees"])
+    assert sum("Tried" in line for line in record["notes"]) == 6
     assert record["result"]["split"] == "val" and record["result"]["accuracy"] > 0.8
     scores = onchip.eval(tmp_path / "run", tmp_path / "data.npz", device="cpu", group_by="none")
     assert scores["accuracy"] == pytest.approx(record["result"]["accuracy"], abs=0.06)
@@ -75,3 +77,36 @@ def test_a_network_that_cannot_be_downloaded_is_named(job, monkeypatch):
         line.startswith(f"Warning: {names['sees']}") and "out of reach" in line
         for line in train(minutes=100)["notes"]
     )
+
+
+def test_an_ensemble_in_tiles_is_saved_and_resumed(job, tmp_path, monkeypatch):
+    train, _ = job
+    monkeypatch.setattr(candidates, "LARGER_SIZES", (16,))
+    errors = iter(1 / np.arange(1.0, 20.0))  # Each candidate is better than those before it.
+    monkeypatch.setattr(candidates.ChosenHead, "left_out_error", lambda head: next(errors))
+    monkeypatch.setattr(
+        candidates._Search, "_has_time", lambda _, s, what: what[-9:] != "16 pixels"
+    )
+    record = train("split.npz", minutes=100)
+    card = load_model(tmp_path / "run").model.card
+    assert [member["options"]["tiles"] for member in card.options["members"]] == [True] * 3
+    assert card.preprocess.shape == (16, 16, 3)
+    scores = onchip.eval(tmp_path / "run", tmp_path / "split.npz", device="cpu", group_by="none")
+    assert scores["accuracy"] == pytest.approx(record["result"]["accuracy"], abs=0.07)
+    assert train("split.npz", minutes=100, resume=True)["result"] == record["result"]
+
+
+def test_with_enough_images_and_time_the_best_network_is_fine_tuned(job, tmp_path, monkeypatch):
+    train, names = job
+    monkeypatch.setattr(resolve, "FINE_TUNING_IMAGES", 10)
+    record = train("split.npz", minutes=100, max_steps=3)
+    assert record["settings"]["model"]["pretrained"] == names["sees"]
+    assert record["steps"] == 3 and record["result"]["accuracy"] > 0.7
+    assert record["settings"]["phase"][1]["trainable"] == ["*", "!classifier.*"]
+
+
+def test_without_time_to_fine_tune_no_image_stays_held_out_for_it(job, monkeypatch):
+    train, _ = job
+    monkeypatch.setattr(resolve, "FINE_TUNING_IMAGES", 10)
+    record = train("split.npz", minutes=1e-5)
+    assert (record["data"]["train"], record["data"]["val"], record["steps"]) == (60, 0, 0)

@@ -1,5 +1,7 @@
 """A student learns from a teacher's answers, and never sees what the teacher held out."""
 
+import collections
+
 import numpy as np
 import pytest
 from helpers import stripes
@@ -10,6 +12,7 @@ from onchip.config import TrainConfig
 from onchip.hardware.select import select
 from onchip.pipeline.prepare import build_setup
 from onchip.runs.folder import RunFolder
+from onchip.runtime import decode
 
 pytestmark = pytest.mark.slow
 
@@ -92,3 +95,20 @@ def test_a_teacher_that_lacks_a_class_is_refused(taught, tmp_path):
         onchip.train(stripes(40, classes=4), recipe=RECIPE, teacher=taught[1]["path"], out=tmp_path)
     with pytest.raises(onchip.InputError, match="Add --teacher"):
         onchip.train(taught[0], unlabelled=taught[0], out=tmp_path)
+
+
+def test_each_photo_is_decoded_once_for_all_its_sizes(taught, tmp_path, monkeypatch):
+    data = save(tmp_path / "data", *stripes(30, seed=4))
+    more = save(tmp_path / "more", stripes(30, seed=5)[0])
+    decoded, picture_of = collections.Counter(), decode.picture_of
+
+    def counted(content, preprocess):
+        decoded[content] += 1
+        return picture_of(content, preprocess)
+
+    monkeypatch.setattr(decode, "picture_of", counted)
+    recipe = RECIPE | {"input": {"size": 4}, "augment": {"crop_area": [0.5, 1.0]}}
+    config = TrainConfig(data=data, recipe=recipe, teacher=taught[1]["path"], unlabelled=more)
+    setup = build_setup(config, select("cpu"))
+    assert len(setup.plain_stores["train"]) == 24 + 30
+    assert list(decoded.values()) == [1] * 60

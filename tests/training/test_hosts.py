@@ -11,6 +11,7 @@ import time
 import numpy as np
 import pytest
 from helpers import TINY_CNN, free_port, stripes_file, written
+from models.test_pretrained import DINOV2, dinov2_tensors, saved
 
 import onchip
 from onchip.distributed import cluster
@@ -30,7 +31,7 @@ def launch(tmp_path):
     """Starts two hosts, each in a folder of its own, so that they share no disk."""
     data, started = stripes_file(tmp_path / "data.npz"), []
 
-    def start(*flags, steps=24, slurm=False, second=(), env=None):
+    def start(*flags, steps=24, slurm=False, second=(), env=None, command=COMMAND):
         recipe = written(tmp_path / "r.toml", TINY_CNN.replace("steps = 24", f"steps = {steps}"))
         port = free_port()
         for index in range(2):
@@ -41,7 +42,7 @@ def launch(tmp_path):
             words += [*(second if index else ()), *(() if slurm else place)]
             started.append(
                 subprocess.Popen(
-                    [sys.executable, "-c", COMMAND, "train", *map(str, words)],
+                    [sys.executable, "-c", command, "train", *map(str, words)],
                     cwd=home,
                     env=os.environ | (variables if slurm else {}) | (env or {}),
                     stdout=subprocess.PIPE,
@@ -122,6 +123,20 @@ def test_the_job_ends_clearly_and_resumes_after_a_signal_a_kill_and_a_freeze(lau
 
 
 @pytest.mark.long
+def test_hosts_search_together_and_agree_on_the_winner(launch, tmp_path):
+    network = saved(tmp_path / "network", DINOV2, dinov2_tensors())
+    recipe = f"format = 3\nmodel.pretrained = '{network}'\ninput.size = 8\n"
+    recipe += "[[phase]]\ninputs = 'features'\nchoose_features = true\n"
+    flags = "--recipe", written(tmp_path / "head.toml", recipe), "--minutes", 50, "--devices", 2
+    short = COMMAND.replace("main()", "from onchip.pipeline import candidates; ")
+    short += "candidates.LARGER_SIZES = (16,); main()"
+    first, second = (ended(host, 0) for host in launch(*flags, command=short))
+    assert any("in tiles" in line for line in first["notes"])
+    assert (first["settings"], first["result"]) == (second["settings"], second["result"])
+    assert (first["receipt"]["device_count"], first["receipt"]["host_count"]) == (4, 2)
+
+
+@pytest.mark.slow
 def test_hosts_with_other_settings_are_refused(launch):
     for host in launch(second=["--lr", 0.5]):
         assert "differ in their settings" in ended(host, 2)["error"]["cause"]

@@ -16,6 +16,8 @@ from onchip.data.batches import to_host
 from onchip.hardware.select import select
 from onchip.inference import evaluate
 from onchip.pipeline.prepare import build_setup
+from onchip.recipes.recipe import Optimizer
+from onchip.training.optim import matching, transformation
 from onchip.training.setup import PhaseSetup
 from onchip.training.trainer import on_devices
 
@@ -94,3 +96,23 @@ def test_every_image_is_scored_exactly_once(setup, monkeypatch, batch_size):
         assert np.concatenate([batch.rows for batch in batches]).tolist() == list(range(count))
         outputs = np.concatenate([batch.values for batch in batches])
         np.testing.assert_allclose(outputs, whole[:count], atol=1e-5)
+
+
+def test_a_share_of_the_start_stays_in_the_saved_weights(setup):
+    setup = dataclasses.replace(setup, recipe=setup.recipe.with_last_pixel_phase(start_share=0.25))
+    (start, _), (after, _) = setup.initial_variables(), stepped(setup, [1] * 3)
+    for name, weight in after.variables[0].items():
+        np.testing.assert_allclose(
+            weight, 0.25 * start[name] + 0.75 * after.params[name], atol=1e-6
+        )
+    assert not np.allclose(after.params["conv1.kernel"], start["conv1.kernel"])
+
+
+def test_the_rate_decays_with_each_block_before_the_last():
+    rates = {"blocks.11.mlp.gain": 1, "blocks.9.mlp.gain": 0.25, "positions": 0.5**12}
+    rates |= {"norm.bias": 1, "members.1.blocks.2.mlp.gain": 1, "members.1.patches.kernel": 0.125}
+    ones = dict.fromkeys(rates, np.float32(1))
+    rule = transformation(Optimizer(name="sgd", layer_decay=0.5), 1.0, 0, ())
+    changes, _ = rule.update(ones, rule.init(ones), ones)
+    assert {name: -float(change) for name, change in changes.items()} == rates
+    assert matching(rates, ["*.gain", "!members.*"], "trainable") == list(rates)[:2]

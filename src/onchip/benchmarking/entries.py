@@ -25,7 +25,7 @@ Spread = dict[str, Any]
 """`median`, `low` and `high`. `high` is None if some seeds missed the target."""
 
 _PLATFORM_WORDS = re.compile(r"(?<![a-z])(cpu|gpu|tpu)(?![a-z])")
-_OPTIMISATION = ("optimizer", "schedule", "loss", "ema_decay", "epochs", "steps")
+_OPTIMISATION = ("optimizer", "schedule", "loss", "ema_decay", "start_share", "epochs", "steps")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

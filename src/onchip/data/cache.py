@@ -28,7 +28,7 @@ from onchip.core.progress import progress
 from onchip.core.text import format_bytes
 from onchip.data.dataset import Problem
 from onchip.data.examples import Files, content_id, text_id
-from onchip.data.scan import fact_type, scan
+from onchip.data.scan import OtherSizes, fact_type, scan
 from onchip.runtime.errors import InputError
 from onchip.runtime.preprocess import Preprocess
 
@@ -136,11 +136,10 @@ class Cache:
         self.folder = root / f"pixels-v{FORMAT}" / f"{key:016x}"
         self._index, self._pixels = self.folder / "index", self.folder / "pixels"
 
-    def fill(self, rows: np.ndarray, second: "Cache | None" = None) -> Cached:
+    def fill(self, rows: np.ndarray, others: OtherSizes = OtherSizes()) -> Cached:
         """Decode those of `rows` that are not here yet. Raises `NoRoom` before it starts.
 
-        `second` is the cache of another size that will be needed. It gets the images that are
-        slow to decode, so that they are decoded only once.
+        The same decoding fills the caches of the `others`, without thumbnails, if they fit too.
         """
         stamps = self._files.stamps[rows]
         with self._locked():
@@ -151,9 +150,9 @@ class Cache:
                 needed = len(missing) * (self._row_bytes + self._record.itemsize)
                 cache.trim(self._root, adding=needed)
                 require_room(self.folder, needed)
-                if second and not _has_room(self.folder, needed + len(missing) * second._row_bytes):
-                    second = None
-                problems = self._decode(missing, second)
+                more = len(missing) * sum(math.prod(size.shape) for size in others.sizes)
+                fits = _has_room(self.folder, needed + more)
+                problems = self._decode(missing, others if fits else OtherSizes())
                 records = self._read_records()
             slots = _find(records["version"], stamps["version"])
             checksums = records["pixels_checksum"].copy()
@@ -214,25 +213,29 @@ class Cache:
                 return self._read_records()
         return records
 
-    def _decode(self, rows: np.ndarray, second: "Cache | None") -> list[Problem]:
+    def _decode(self, rows: np.ndarray, others: OtherSizes) -> list[Problem]:
         """Unreadable files get no record, so the next run tries them again."""
         stamps, problems = self._files.stamps[rows], []
-        second_size = second._preprocess if second else None
+        caches = (Cache(self._root, self._files, size, thumbnails=False) for size in others.sizes)
+        by_folder = {other.folder: other for other in caches if other.folder != self.folder}
         with contextlib.ExitStack() as stack:
-            append = stack.enter_context(self._appending())
-            if second:
-                stack.enter_context(second._locked())
-                known = np.isin(stamps["version"], second._read_index(stamps)["version"])
-                append_second = stack.enter_context(second._appending())
+            append, more, sizes = stack.enter_context(self._appending()), [], []
+            for _, other in sorted(by_folder.items()):  # All processes lock in the same order.
+                stack.enter_context(other._locked())
+                known = np.isin(stamps["version"], other._read_index(stamps)["version"])
+                more.append((known, stack.enter_context(other._appending())))
+                sizes.append(other._preprocess)
             advance = stack.enter_context(progress(f"Decoding {len(rows):,} images", len(rows)))
-            results = scan(self._files, rows, self._preprocess, self._thumbnails, second_size)
+            others = others._replace(sizes=tuple(sizes))
+            results = scan(self._files, rows, self._preprocess, self._thumbnails, others)
             for position, result in enumerate(results):
                 if result.problem:
                     problems.append(result.problem)
                 if result.pixels is not None:
                     append(stamps[position], result.facts, result.pixels)
-                if result.second_pixels is not None and not known[position]:
-                    append_second(stamps[position], result.facts[:2], result.second_pixels)
+                for pixels, (known, append_other) in zip(result.others, more, strict=False):
+                    if pixels is not None and not known[position]:
+                        append_other(stamps[position], result.facts[:2], pixels)
                 advance(1)
         return problems
 

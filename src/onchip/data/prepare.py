@@ -18,6 +18,7 @@ from onchip.core.text import first_few
 from onchip.data.dataset import SPLITS, Dataset, Problem, is_labelled, sorted_classes
 from onchip.data.groups import find_groups
 from onchip.data.partition import SHARE_BESIDE_TEST, Part, Wanted, partition, restore
+from onchip.data.scan import OtherSizes
 from onchip.data.seen import Seen
 from onchip.data.signatures import NO_GROUPS, Signatures, require_column
 from onchip.data.skipped import Skipped
@@ -57,6 +58,44 @@ class Prepared:
     def classes(self) -> tuple[ImageClass, ...]:
         return self.label_space.classes
 
+    def at_size(
+        self, preprocess: Preprocess, augment: Augmentation | None, cache: Path | None
+    ) -> "Prepared":
+        """The same splits for another network.
+
+        Args:
+            preprocess: Its input.
+            augment: As for `prepare`.
+            cache: The cache folder, if any.
+
+        Returns:
+            The data, decoded again.
+        """
+        train = self.stores["train"]
+        plain = functools.cache(lambda: decoded_again(train, preprocess, cache))
+        crops = _uncropped(preprocess, None) if augment and augment.crop_area else None
+        stores = {"train": decoded_again(train, crops, cache) if crops else plain()}
+        for name in [name for name in self.stores if name != "train"]:
+            stores[name] = decoded_again(self.stores[name], preprocess, cache)
+        return dataclasses.replace(self, stores=stores, plain_train=plain)
+
+    def without_val(self) -> "Prepared":
+        """The data with the val that was cut from train put back, for `at_size` to decode."""
+        train, val = self.stores["train"], self.stores["val"]
+        order = np.argsort(rows := np.concatenate([train.rows, val.rows]))
+        both = dataclasses.replace(
+            train, rows=rows, labels=np.concatenate([train.labels, val.labels])
+        )
+        groups = np.concatenate([self.groups["train"], self.groups["val"]])
+        signatures = Signatures.join([self.signatures["train"], self.signatures["val"]])
+        return dataclasses.replace(
+            self,
+            stores={"train": both.take(order), "test": self.stores["test"]},
+            groups={"train": groups[order], "test": self.groups["test"]},
+            signatures={"train": signatures.take(order), "test": self.signatures["test"]},
+            cut=(),
+        )
+
     @classmethod
     def of_stores(cls, classes: tuple[ImageClass, ...], stores: dict[str, Store]) -> "Prepared":
         """Synthetic data for a benchmark, which needs no decoding or splitting."""
@@ -87,6 +126,7 @@ def prepare(
     seed: int = 0,
     group_by: str | None = None,
     features: Callable[[Store], np.ndarray] | None = None,
+    teacher_size: Preprocess | None = None,
     seen: Seen | None = None,
     stored: StoredSplits | None = None,
     strict: bool = False,
@@ -109,6 +149,7 @@ def prepare(
         seed: Chooses the validation images.
         group_by: A column or "folder" that names more groups, or "none" to look for no groups.
         features: Gives a pretrained network's float32 features of a store, which show more groups.
+        teacher_size: Another size at which all the images will be needed.
         seen: The images of the starting weights and the teacher, which are not to be scored.
         stored: The splits to use instead of making any, if the data is still the same.
         strict: Refuse unreadable files instead of leaving them out.
@@ -132,12 +173,12 @@ def prepare(
     fits = dict.fromkeys(splits, preprocess)
     if training and augment and augment.crop_area:
         fits["train"] = _uncropped(preprocess, dataset.image_shape)
-    built = {
-        name: store_of(
-            e, np.arange(len(e)), fits[name], thumbnails=training, second_size=preprocess
-        )
-        for name, e in splits.items()
-    }
+    built = {}
+    for name, examples in splits.items():
+        sizes = tuple(s for s in (preprocess, teacher_size) if s and s != fits[name])
+        others = OtherSizes(sizes, of_all=bool(features or teacher_size))
+        rows = np.arange(len(examples))
+        built[name] = store_of(examples, rows, fits[name], thumbnails=training, others=others)
     skipped.add([problem for one in built.values() for problem in one.problems])
     stores = {name: one.store for name, one in built.items() if len(one.store)}
     space, fingerprint = dataset.label_space, _fingerprint(dataset, stores, skipped.problems)
@@ -188,6 +229,14 @@ def prepare(
         signatures={name: described[p.source].take(p.rows) for name, p in parts.items()},
         cut=tuple(name for name, p in parts.items() if p.source == "train" != name),
     )
+
+
+def decoded_again(store: Store, preprocess: Preprocess, cache: Path | None) -> Store:
+    """The images of `store`, all of which have been read before, with another `preprocess`."""
+    skipped = Skipped(len(store), strict=True, training=True)
+    built = build_store(store.examples, store.rows, preprocess, cache=cache, skipped=skipped)
+    skipped.add(built.problems)
+    return dataclasses.replace(built.store, identify=store.identify)
 
 
 def _restored(

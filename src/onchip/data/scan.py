@@ -21,6 +21,7 @@ THUMBNAIL_SIDE = 8
 THUMBNAIL_BYTES = 3 * THUMBNAIL_SIDE**2
 # A file this large takes longer to decode than five images take to resize.
 SLOW_FILE_BYTES = 1_000_000
+DECODING_RULES = "decoding", "value_range", "bands", "background"
 # Images that take under QUICK_S are mostly Python's work, which threads make twice as slow. In a
 # scan of MANY_IMAGES, one thread reads them for as long as they are that quick.
 MANY_IMAGES, QUICK_S, WARM_UP_S = 2000, 4e-4, 0.1
@@ -39,7 +40,16 @@ class Scanned(NamedTuple):
     """A row of `fact_type`."""
     pixels: np.ndarray | None
     problem: Problem | None = None
-    second_pixels: np.ndarray | None = None
+    others: tuple[np.ndarray | None, ...] = ()
+    """Its pixels at each of the other sizes that the same decoding could serve."""
+
+
+class OtherSizes(NamedTuple):
+    """Sizes at which images will be needed too."""
+
+    sizes: tuple[Preprocess, ...] = ()
+    of_all: bool = True
+    """If only some of the images will be, it is worth preparing only those that decode slowly."""
 
 
 def scan(
@@ -47,18 +57,15 @@ def scan(
     rows: np.ndarray,
     preprocess: Preprocess,
     thumbnails: bool = False,
-    second_size: Preprocess | None = None,
+    others: OtherSizes = OtherSizes(),
 ) -> Iterator[Scanned]:
-    """The facts and the pixels of the given rows, in order.
-
-    A file that is slow to decode is also given at `second_size`, if one decoding serves both.
-    """
+    """The facts and the pixels of the given rows, in order."""
 
     def one(row: int) -> Scanned:
         if isinstance(examples, Arrays):
             return _from_array(examples.pixels[row], preprocess)
         try:
-            return _from_file(examples, row, preprocess, thumbnails, second_size)
+            return _from_file(examples, row, preprocess, thumbnails, others)
         except decode.Unreadable as why:
             problem = Problem(examples.path(row), "unreadable", str(why))
             return Scanned(np.zeros((), fact_type(thumbnails)).item(), None, problem)
@@ -86,17 +93,18 @@ def _from_file(
     row: int,
     preprocess: Preprocess,
     thumbnails: bool,
-    second_size: Preprocess | None,
+    others: OtherSizes,
 ) -> Scanned:
     content = files.read(row)
     picture = decode.picture_of(content, preprocess)
-    pixels, second = picture.fit(preprocess), None
 
     def serves(other: Preprocess) -> bool:
-        return decode.reduction(picture.size, other) == decode.reduction(picture.size, preprocess)
+        alike = all(getattr(other, rule) == getattr(preprocess, rule) for rule in DECODING_RULES)
+        factors = {decode.reduction(picture.size, own) for own in (other, preprocess)}
+        return alike and len(factors) == 1
 
-    if second_size and len(content) >= SLOW_FILE_BYTES and serves(second_size):
-        second = picture.fit(second_size)
+    sizes = others.sizes if others.of_all or len(content) >= SLOW_FILE_BYTES else ()
+    resized = tuple(picture.fit(size) if serves(size) else None for size in sizes)
     facts: tuple = content_id(content), picture.size[0] / picture.size[1]
     if thumbnails:
         # A split must not depend on the recipe, so a thumbnail's source has one scale for all.
@@ -104,7 +112,7 @@ def _from_file(
         image = (picture if serves(smallest) else decode.picture_of(content, smallest)).image
         small = thumbnail(image)
         facts += _time_taken(picture.exif), small, _is_flat(small) and is_blank(image)
-    return Scanned(facts, pixels, second_pixels=second)
+    return Scanned(facts, picture.fit(preprocess), others=resized)
 
 
 @functools.cache

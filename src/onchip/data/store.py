@@ -14,7 +14,7 @@ from onchip.core.progress import progress
 from onchip.data.cache import Cache, Cached, NoRoom
 from onchip.data.dataset import Problem, is_labelled
 from onchip.data.examples import Arrays, Examples, Files, content_id
-from onchip.data.scan import fact_type, scan, without_size
+from onchip.data.scan import OtherSizes, fact_type, scan, without_size
 from onchip.data.skipped import Skipped
 from onchip.runtime import decode
 from onchip.runtime.preprocess import Preprocess
@@ -101,7 +101,7 @@ def build_store(
     cache: Path | None,
     skipped: Skipped,
     thumbnails: bool = False,
-    second_size: Preprocess | None = None,
+    others: OtherSizes = OtherSizes(),
 ) -> BuiltStore:
     """Keep the pixels of some examples in memory, in the cache, or nowhere (streamed).
 
@@ -112,7 +112,7 @@ def build_store(
         cache: The cache folder, or None to use no cache.
         skipped: Collects the unreadable files that are found while streaming.
         thumbnails: Also compute the thumbnails by which near-duplicates are found.
-        second_size: A size at which some of these examples will be needed too.
+        others: Sizes to cache as well, so that each file is decoded once.
 
     Returns:
         A store of the rows that could be read, their facts, and the problems of the others.
@@ -127,14 +127,12 @@ def build_store(
     if len(rows) > MAX_SCANNED:
         notes.note(f"{len(rows):,} images are too many to decode first, so they are streamed.")
         return BuiltStore(streamed_store(examples, preprocess, skipped).take(rows))
-    if small and not is_labelled(examples):
+    if small and not is_labelled(examples) and not (cache and others.sizes):
         return _in_memory(examples, rows, preprocess)
     if cache is not None:
         try:
-            first, second = Cache(cache, examples, preprocess, thumbnails), None
-            if second_size and second_size.shape != preprocess.shape:
-                second = Cache(cache, examples, second_size, thumbnails=False)
-            return _cached(first.fill(rows, second), examples, rows, preprocess)
+            cached = Cache(cache, examples, preprocess, thumbnails).fill(rows, others)
+            return _cached(cached, examples, rows, preprocess)
         except (NoRoom, OSError) as why:
             notes.warn(
                 f"Images are decoded again in every epoch, because they cannot be cached in "

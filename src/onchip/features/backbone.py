@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from onchip.core.notes import note
 from onchip.data.dataset import Dataset
 from onchip.data.decoding import choose_decoding
-from onchip.features.choice import with_all_parts
+from onchip.features.parts import with_all_parts
 from onchip.models.loading import LoadedModel, load_model, with_options
 from onchip.models.registry import ARCHITECTURES
 from onchip.recipes import load, resolve

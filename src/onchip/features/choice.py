@@ -16,8 +16,7 @@ import numpy as np
 
 from onchip.features.head import Labelled, LinearHead
 from onchip.features.linear import HeadLoss, LinearProblem
-from onchip.models.architectures import vit
-from onchip.runs.model import Model, ModelCard
+from onchip.features.parts import Parts
 from onchip.tasks import Task
 
 PENALTIES = np.array([1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2])
@@ -30,51 +29,6 @@ OWN_LOSS_SHARE = 0.1
 """The task's own loss is flatter than the squared error, and needs this share of its penalty."""
 LEAST_VARIANCE = 0.1
 """Added to each feature's variance before it is scaled by it, as a share of its part's mean."""
-
-
-class Parts(NamedTuple):
-    """The parts of equal width that make up a ViT's features, in their order."""
-
-    names: tuple[str, ...]
-    usual: int
-    """How many come first, from the last block. Distances between images use only those."""
-    width: int
-
-    @classmethod
-    def of(cls, card: ModelCard) -> "Parts | None":
-        """All that are worth computing for the network of `card`, or None if it is not a ViT."""
-        if card.architecture != "vit":
-            return None
-        offered, options = vit.feature_parts(card), vit.options_of(card)
-        last = f"{options.depth}.token", f"{options.depth}.mean"
-        usual = ("embedding",) if "embedding" in offered else last
-        return cls((*usual, *(n for n in offered if n not in usual)), len(usual), options.width)
-
-    def blocks(self) -> list[int]:
-        """The block that each part comes from."""
-        others = [int(name.partition(".")[0]) for name in self.names[self.usual :]]
-        return [max(others)] * self.usual + others
-
-    def candidates(self) -> list[tuple[int, ...]]:
-        """Positions: of the last block, the last two and so on, and of all blocks but the last."""
-        blocks = self.blocks()
-        spans = [(first, max(blocks)) for first in sorted(set(blocks), reverse=True)]
-        spans += [(0, max(blocks) - 1)] * (len(spans) > 1)
-        return [tuple(i for i, b in enumerate(blocks) if low <= b <= high) for low, high in spans]
-
-    def usual_features(self, features: np.ndarray) -> np.ndarray:
-        """The first columns of `features`, which belong to the `usual` parts."""
-        return features[:, : self.usual * self.width]
-
-    def columns(self, positions: Sequence[int]) -> np.ndarray:
-        """The features that belong to the parts at these `positions`."""
-        return (np.array(positions)[:, None] * self.width + np.arange(self.width)).ravel()
-
-
-def with_all_parts(model: Model) -> Model:
-    """`model` with all the features that a `ChosenHead` chooses from, if it is a ViT."""
-    parts = Parts.of(model.card)
-    return vit.with_features(model, parts.names) if parts else model
 
 
 class Choice(NamedTuple):
@@ -101,13 +55,17 @@ class ChosenHead(LinearHead):
         squared = bool(few and task.squared_scale and not loss.gradient)
         self._chosen_loss = dataclasses.replace(loss, squared=squared)
         self._sample = np.flatnonzero(self.folds.position < MAX_SAMPLE / len(images.labels))
-        sample = images.features[self._sample].reshape(len(self._sample), -1, parts.width)
-        variances = sample.var(0) + 1e-12
-        scales = 1 / (variances + LEAST_VARIANCE * variances.mean(1, keepdims=True))
-        # Each part then has a mean square length of 1.
-        self._scales = np.sqrt(scales / (scales * variances).sum(1, keepdims=True)).ravel()
-        scaled = ((sample - sample.mean(0)) * self._scales.reshape(-1, parts.width)).swapaxes(0, 1)
-        self._products = np.stack([part @ part.T for part in np.ascontiguousarray(scaled)])
+        scales, products, sampled = [], [], images.features[self._sample]
+        for position in range(len(parts.each)):
+            sample = sampled[:, parts.columns([position])]
+            variances = sample.var(0) + 1e-12
+            weights = 1 / (variances + LEAST_VARIANCE * variances.mean())
+            scales.append(
+                np.sqrt(weights / (weights @ variances))
+            )  # For a mean square length of 1.
+            scaled = (sample - sample.mean(0)) * scales[-1]
+            products.append(scaled @ scaled.T)
+        self._scales, self._products = scales, np.stack(products)
         self._problem_of = functools.lru_cache(maxsize=5 if few else 1)(self._new_problem)
 
     @functools.cached_property
@@ -130,7 +88,7 @@ class ChosenHead(LinearHead):
 
     def describe(self) -> str:
         """A sentence on what was chosen."""
-        blocks = sorted({self.parts.blocks()[position] for position in self.choice.positions})
+        blocks = sorted({self.parts.each[position].block for position in self.choice.positions})
         named = f"block{'s' * (len(blocks) > 1)} {', '.join(map(str, blocks))}"
         return f"Cross-validation chose the features of {named}, and l2 = {self.choice.l2:g}."
 
@@ -157,7 +115,8 @@ class ChosenHead(LinearHead):
         return choices
 
     def _scale(self, positions: tuple[int, ...]) -> np.ndarray:
-        return self._scales[self.parts.columns(positions)] / np.float32(len(positions) ** 0.5)
+        pairs = zip(positions, self.parts.shares(positions).tolist(), strict=True)
+        return np.concatenate([self._scales[position] * share**0.5 for position, share in pairs])
 
     def _new_problem(self, positions: tuple[int, ...]) -> LinearProblem:
         features = self._features.take(self.parts.columns(positions), axis=1)
@@ -170,13 +129,13 @@ class ChosenHead(LinearHead):
         rows = self._sample[own]
         if len(np.unique(groups := self.images.groups[rows])) < 3:
             return None
-        targets, products = self.task.targets(self.images.labels[rows]), self._products[:, own]
-        return np.stack(
-            [
-                _left_out_errors(products[list(positions)].mean(0)[:, own], targets, groups)
-                for positions in self.parts.candidates()
-            ]
-        )
+        targets = self.task.targets(self.images.labels[rows])
+        products, errors = self._products[:, own][:, :, own], []
+        for positions in self.parts.candidates():
+            shares = self.parts.shares(positions).astype(np.float32)
+            mean = np.tensordot(shares, products[list(positions)], 1)
+            errors.append(_left_out_errors(mean, targets, groups))
+        return np.stack(errors)
 
     def _choose(self, allowed: np.ndarray) -> Choice:
         """From the images of the sample that are `allowed`."""

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -22,6 +23,7 @@ from onchip.distributed.group import ProcessGroup
 from onchip.features.cache import FOLDER, FeatureCache, pixel_keys
 from onchip.hardware.target import Target
 from onchip.inference.evaluate import Evaluator
+from onchip.models.architectures import ensemble
 from onchip.models.loading import FLAX, network_builder
 from onchip.models.network import Network, forward_flops
 from onchip.models.registry import ARCHITECTURES
@@ -87,24 +89,36 @@ class Embedder:
         self._images, self._cache, self._output, self._module = images, cache, output, module
         self._clock, self._group = clock or Clock(), group or ProcessGroup()
         self._on_start, self._fastest = on_start, fastest
-        fast = Compute.for_frozen_features(target, card.architecture)
-        self.compute = fast if fastest else Compute.on(target)
         self._held: dict[Any, _Parts] = collections.defaultdict(list)
         """What it has returned, by the rows of a store's examples."""
+        self._relatives: list[Embedder] = [self]
 
-    def for_card(self, card: ModelCard, cached: bool = True) -> "Embedder":
-        """One like this for the network of `card`, which uses the cache only if `cached`."""
-        return Embedder(
-            card,
-            self.target,
-            self._images,
-            cache=self._cache if cached else None,
-            output=self._output,
-            fastest=self._fastest,
-            clock=self._clock,
-            group=self._group,
-            on_start=self._on_start,
-        )
+    def for_card(self, card: ModelCard) -> "Embedder":
+        """One like this for the network of `card`. Asked again, it gives the same one."""
+        for known in self._relatives:
+            if _backbone(known.card) == _backbone(card):
+                return known
+        new = self._copy(card)
+        self._relatives.append(new)
+        return new
+
+    def without_cache(self) -> "Embedder":
+        """One like this that computes everything anew."""
+        new = self._copy(self.card)
+        new._cache, new._relatives = None, [new]
+        return new
+
+    def _copy(self, card: ModelCard) -> "Embedder":
+        new = copy.copy(self)
+        for computed in ("network", "evaluator"):
+            vars(new).pop(computed, None)
+        new.card, new.work, new._held = card, Work(), collections.defaultdict(list)
+        return new
+
+    @property
+    def compute(self) -> Compute:
+        fast = Compute.for_frozen_features(self.target, self.card.architecture)
+        return fast if self._fastest else Compute.on(self.target)
 
     @functools.cached_property
     def network(self) -> Network:
@@ -126,6 +140,8 @@ class Embedder:
         Returns:
             A row for each image.
         """
+        if self.card.architecture == ensemble.ENSEMBLE and self._output == "features":
+            return self._of_members(weights, store)
         with self._clock.doing("data"):
             key = self._key(weights)
             held = self._held[key, store.load]
@@ -152,6 +168,20 @@ class Embedder:
         if len(missing):
             held.append((np.where(valid, store.rows, -1), whole))
         return Features(whole, valid)
+
+    def _of_members(self, weights: Variables, store: Store) -> Features:
+        """Each member has its own entry in the cache, which serves any ensemble that it is in."""
+        members = [self.for_card(card) for card in ensemble.member_cards(self.card)]
+        found = [
+            member((ensemble.member_weights(weights[0], position), {}), store)
+            for position, member in enumerate(members)
+        ]
+        works = [member.work for member in members]
+        computed = min(work.computed for work in works)
+        seconds = sum(work.seconds * computed / max(1, work.computed) for work in works)
+        devices = set().union(*(work.devices for work in works))
+        self.work = Work(max(work.cached for work in works), computed, seconds, devices)
+        return Features(np.hstack([values for values, _ in found]), found[0].valid)
 
     def _compute(
         self, weights: Variables, store: Store
@@ -215,6 +245,10 @@ class Embedder:
                 np.unpackbits(np.frombuffer(bytes.fromhex(theirs), np.uint8), count=count) > 0
             )
         return np.flatnonzero(lacking)
+
+
+def _backbone(card: ModelCard) -> tuple[Any, ...]:
+    return card.architecture, card.options, card.preprocess
 
 
 def _in_classifier(name: str, classifier: str | None) -> bool:

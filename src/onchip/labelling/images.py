@@ -14,8 +14,8 @@ from onchip.data.fixes import relative_path
 from onchip.data.scan import fact_type
 from onchip.data.skipped import Skipped
 from onchip.data.store import Store, build_store
-from onchip.features.choice import Parts
 from onchip.features.embed import Embedder, Work
+from onchip.features.parts import Parts
 from onchip.hardware.target import Target
 from onchip.runs.model import Model
 from onchip.runtime.errors import InputError

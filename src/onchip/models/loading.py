@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from onchip.models import registry
+from onchip.models.architectures import ensemble
 from onchip.models.keras import KERAS, is_keras_model
 from onchip.models.keras.assume import KerasHints
 from onchip.models.keras.files import is_keras_file
@@ -97,7 +99,8 @@ def load_model(
     """Open a model.
 
     Args:
-        name: A run, a model file, a Keras model, or a pretrained model's name or folder.
+        name: A run, a model file, a Keras model, or a pretrained model's name or folder. Several
+            of the last, joined by `+`, make an ensemble.
         hints: The classes and preprocessing that a Keras model does not store.
         revision: For a model from the hub, the commit that a resumed run recorded.
 
@@ -128,6 +131,14 @@ def load_model(
     saved = _open_own(name, path, revision)
     refuse_hints(hints, str(name))
     return saved
+
+
+def joined(members: Sequence[LoadedModel]) -> LoadedModel:
+    """The ensemble of some pretrained `members`, or the only one."""
+    if len(members) == 1:
+        return members[0]
+    revision = "+".join(member.revision or "" for member in members)
+    return LoadedModel(ensemble.join([member.model for member in members]), revision=revision)
 
 
 def with_options(loaded: LoadedModel, options: dict[str, Any]) -> LoadedModel:
@@ -167,6 +178,14 @@ def _open_own(name: str | os.PathLike[str], path: Path, revision: str | None) ->
         return LoadedModel(read_model(path))
     from onchip.models.pretrained import ModelFiles, is_pretrained, load_pretrained
 
+    members = [] if path.exists() else os.fspath(name).split("+")
+    if len(members) > 1 and all(map(is_pretrained, members)):
+        commits = (revision or "").split("+")
+        loaded = [
+            load_model(member, revision=commit or None)
+            for member, commit in itertools.zip_longest(members, commits[: len(members)])
+        ]
+        return joined(loaded)
     # `runs/7` has the form of a hub name, but beside a folder `runs` it is a mistyped path.
     mistyped = not path.exists() and len(path.parts) > 1 and path.parent.is_dir()
     mistyped |= is_address(name) or (not path.exists() and path.suffix in (".h5", ".keras"))

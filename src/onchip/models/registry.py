@@ -22,10 +22,11 @@ ARCHITECTURES = {
     "resnet50": ("resnet", "ResNet"),
     "inception_v3": ("inception", "InceptionV3"),
     "vit": ("vit", "ViT"),
+    "ensemble": ("ensemble", "Ensemble"),
     **dict.fromkeys(mobilenet.CONFIGURATIONS, ("mobilenet", "MobileNet")),
     **dict.fromkeys(convnext.CONFIGURATIONS, ("convnext", "ConvNeXt")),
 }
-WITH_BLOCKS = ("vit", *convnext.CONFIGURATIONS)
+WITH_BLOCKS = ("vit", "ensemble", *convnext.CONFIGURATIONS)
 """The architectures whose arithmetic is nearly all in `ops.transformer`."""
 
 

@@ -42,7 +42,7 @@ class Compute:
             int8 blocks for a ViT on the fused kernels, and otherwise `Compute.on(target)`.
         """
         usual = cls.on(target)
-        suited = architecture == "vit" and usual.fused_cpu
+        suited = architecture in ("vit", "ensemble") and usual.fused_cpu
         return dataclasses.replace(usual, blocks="int8") if suited else usual
 
     @property

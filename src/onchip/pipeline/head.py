@@ -17,7 +17,7 @@ from onchip.features.head import Labelled, LinearHead, choose_l2
 from onchip.features.linear import HeadLoss, LinearProblem, LossGradient
 from onchip.pipeline.setup import RunSetup
 from onchip.recipes.recipe import HeadPhase, Loss
-from onchip.runs.model import ModelCard, Variables
+from onchip.runs.model import Model, ModelCard, Variables
 from onchip.runs.out_of_fold import OutOfFold
 from onchip.runtime.errors import InputError
 from onchip.tasks import Outputs
@@ -42,7 +42,7 @@ class Head:
     """Gives the same kind of head for other images."""
     layer: Layer
     card: ModelCard
-    """Of a network that computes only the features that the classifier reads."""
+    """If no phase follows, of a network that computes only the features that are read."""
     variables: Variables
     """That whole network's."""
 
@@ -137,23 +137,22 @@ def fit_head(
     if isinstance(fitted, ChosenHead):
         notes.note(fitted.describe())
     layer = shared["kernel"], shared["bias"]
-    return Head(
-        setup, context, found, fitted, head_for, layer, *_with_layer(setup, variables, layer)
-    )
+    network = _with_layer(setup, variables, layer, prune=not setup.schedules)
+    return Head(setup, context, found, fitted, head_for, layer, *network)
 
 
-def _with_layer(setup: RunSetup, variables: Variables, layer: Layer) -> tuple[ModelCard, Variables]:
-    """The network with this classifier, less the features that neither it nor distances read."""
+def _with_layer(
+    setup: RunSetup, variables: Variables, layer: Layer, prune: bool = True
+) -> tuple[ModelCard, Variables]:
+    """The network with this classifier, and if `prune` without the features that nothing reads."""
     card, (kernel, bias) = setup.card, layer
-    if parts := setup.parts:
-        read = [part.any() for part in np.split(kernel, len(parts.names))]
-        kept = [n for n in range(len(parts.names)) if read[n] or n < parts.usual]
-        options = card.options | {"features": [parts.names[n] for n in kept]}
-        card, kernel = dataclasses.replace(card, options=options), kernel[parts.columns(kept)]
     if card.head == "sigmoid":  # Its one logit is the difference of two.
         kernel, bias = np.diff(kernel), np.diff(bias)
     weights = dict(zip(_weight_names(setup), (kernel, bias), strict=True))
-    return card, (variables[0] | weights, variables[1])
+    model = Model(card, variables[0] | weights, variables[1])
+    if setup.parts and prune:
+        model = setup.parts.pruned(model)
+    return model.card, (model.params, model.state)
 
 
 def _embed(setup: RunSetup, context: TrainContext, variables: Variables) -> dict[str, Features]:

@@ -53,11 +53,12 @@ class Layers:
             self._plain_sample(rows) if split == "train" else self.setup.stores[split].take(rows)
         )
         values, _, valid = join(self._run(store, "features"))
-        return values[valid].reshape(-1, self.feature_count)
+        return values.reshape(len(valid), -1)[valid, : self.feature_count]
 
     @property
     def feature_count(self) -> int:
-        return self.evaluator.feature_count or 0
+        parts = self.setup.parts
+        return parts.usual_width if parts else self.evaluator.feature_count or 0
 
     def _run(self, store: Store, output: str) -> Iterator[Outputs]:
         on_device = to_device(self.variables, self.setup.target.replicated)

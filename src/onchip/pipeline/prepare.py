@@ -18,12 +18,13 @@ from onchip.data.prepare import StoredSplits, prepare
 from onchip.data.seen import Seen
 from onchip.data.signatures import Signatures
 from onchip.data.store import BuiltStore, Store, build_store
-from onchip.features.choice import Parts, with_all_parts
 from onchip.features.cross_validation import MAX_LABELS
 from onchip.features.embed import Embedder
+from onchip.features.parts import Parts, with_all_parts
 from onchip.hardware.target import Target
 from onchip.models.keras import KERAS
 from onchip.models.loading import FLAX, LoadedModel, load_model, with_options
+from onchip.pipeline.candidates import BASE, SMALL, searches_networks
 from onchip.pipeline.data import Opened, open_for_run, open_split
 from onchip.pipeline.init_model import (
     check_classes_kept,
@@ -32,7 +33,7 @@ from onchip.pipeline.init_model import (
 )
 from onchip.pipeline.setup import RunSetup
 from onchip.recipes import load, resolve
-from onchip.recipes.recipe import HeadPhase, Input, ModelChoice, Recipe
+from onchip.recipes.recipe import HeadPhase, Input, ModelChoice, Phase, Recipe
 from onchip.runs.model import ModelCard
 from onchip.runs.out_of_fold import OutOfFold
 from onchip.runs.record import RunRecord
@@ -44,11 +45,14 @@ from onchip.training.context import TrainContext
 from onchip.training.distill import (
     build_distillation,
     load_teacher,
+    reading_like,
     with_teachers_task,
 )
 
 GENTLY_TUNED = ("mobilenet", "efficientnet", "convnext")
 """Architectures that the recipe `mobile` fine-tunes."""
+IMAGES_TO_CHOOSE_AN_EPOCH = 2000
+"""With fewer, val is so small that the last averaged weights are a better choice than its own."""
 
 
 def build_setup(
@@ -103,6 +107,7 @@ def build_setup(
     if recipe.model.pretrained and not init_model:
         revision = earlier["model"].get("revision") if earlier else None
         init_model = load_model(recipe.model.pretrained, revision=revision)
+    if init_model:
         init_model = with_options(init_model, recipe.model.options)
     head = recipe.phase[0] if isinstance(recipe.phase[0], HeadPhase) else None
     parts = (
@@ -110,6 +115,7 @@ def build_setup(
     )
     if init_model and parts:
         init_model = dataclasses.replace(init_model, model=with_all_parts(init_model.model))
+        recipe = _with_fixed_head(recipe)
     with clock.doing("data"):
         preprocess = _preprocess(recipe, dataset, config, init_model, earlier)
 
@@ -119,7 +125,7 @@ def build_setup(
             target,
             max(map(len, dataset.splits.values())),
             cache=cache_or_none(config.cache) if cache_features else None,
-            fastest=config.precision == "auto" and not recipe.pixel_phases,
+            fastest=config.precision == "auto" and bool(parts or not recipe.pixel_phases),
             module=config.model,
             clock=clock,
             group=context.group,
@@ -153,6 +159,9 @@ def build_setup(
             seed=recipe.seed,
             group_by=config.group_by,
             features=features if frozen and build is build_store else None,
+            teacher_size=reading_like(teacher.model, preprocess).card.preprocess
+            if teacher
+            else None,
             seen=inherited,
             stored=stored,
             strict=config.strict,
@@ -229,7 +238,11 @@ def _has_scorable(dataset: Dataset, config: TrainConfig) -> bool:
 
 
 def _for_data(recipe: Recipe, dataset: Dataset, config: TrainConfig, continues: bool) -> Recipe:
-    """`recipe`, with `all_images` only where a cross-validation can take the place of val."""
+    """`recipe`, with `all_images` and `keep_best` only where the data allows them."""
+    few = resolve.count_images(dataset) < IMAGES_TO_CHOOSE_AN_EPOCH
+    if few and config.recipe_file is None and any(p.start_share for p in recipe.pixel_phases):
+        validation = dataclasses.replace(recipe.validation, keep_best=False)
+        recipe = dataclasses.replace(recipe, validation=validation)
     if not isinstance(head := recipe.phase[0], HeadPhase) or not head.all_images:
         return recipe
     labels = resolve.count_images(dataset) * max(len(dataset.classes), 4)
@@ -240,6 +253,17 @@ def _for_data(recipe: Recipe, dataset: Dataset, config: TrainConfig, continues: 
     if own_val or labels > MAX_LABELS or (flattered and not _has_scorable(dataset, config)):
         return dataclasses.replace(recipe, phase=(dataclasses.replace(head, all_images=False),))
     return recipe
+
+
+def _with_fixed_head(recipe: Recipe) -> Recipe:
+    """A chosen head has weights of very different sizes, which no one learning rate suits."""
+    phases = (
+        dataclasses.replace(phase, trainable=("*", "!classifier.*"))
+        if isinstance(phase, Phase) and phase.trainable == ("*",)
+        else phase
+        for phase in recipe.phase
+    )
+    return dataclasses.replace(recipe, phase=tuple(phases))
 
 
 def _seen_by(model: LoadedModel, whole: bool) -> Seen:
@@ -324,6 +348,8 @@ def _resolve(
         model = ModelChoice(
             architecture=FLAX if config.model_name == IN_MEMORY else config.model_name
         )
+    elif searches_networks(config) and target.platform != "cpu" and model.pretrained == SMALL:
+        model = dataclasses.replace(model, pretrained=BASE)
     if (config.from_scratch or not model.pretrained) and isinstance(recipe.phase[0], HeadPhase):
         raise InputError(
             "This recipe fits a classifier on frozen features, which needs trained weights.",

@@ -53,6 +53,8 @@ def save_and_score(
         if setup.recipe.validation.calibrate:
             card = task_of(card).calibrate(weights.logits(_calibration_split(setup, weights)))
         model = Model(card, *weights.variables, reference=_reference(setup, weights))
+        if setup.parts and setup.schedules:
+            model = setup.parts.pruned(model)
     with clock.doing("saving"):
         if isinstance(weights, Head) and setup.result_split == "train":
             weights.out_of_fold().write(run)
@@ -91,6 +93,7 @@ def _reference(setup: RunSetup, weights: Head | Layers) -> Reference | None:
     wanted = min(MAX_REFERENCE_IMAGES, unknown.capacity(weights.feature_count))
     if isinstance(weights, Layers):
         share = int(REFERENCE_SHARE * weights.images)
+        share = wanted if _is_student(setup, weights) else share
         wanted = min(wanted, max(MIN_REFERENCE_IMAGES, 4 * setup.card.outputs, share))
     if setup.result_split == "train":  # Each image is then compared with the other groups.
         labels, groups = setup.stores["train"].labels, setup.data.groups["train"]
@@ -99,15 +102,22 @@ def _reference(setup: RunSetup, weights: Head | Layers) -> Reference | None:
         related = groups[asked, None] == groups[stored]
         readable = related.shape == (len(features[1]), len(features[0]))
         return unknown.build_reference(*features, related) if readable else None
+    # A student's layers have also learnt from the unlabelled images, which follow the labelled.
+    stores = setup.sources if _is_student(setup, weights) else setup.stores
     train, *held_out = (
         weights.features(
             name, _spread(s.labels, wanted if name == "train" else MAX_THRESHOLD_IMAGES)
         )
-        for name, s in setup.stores.items()
+        for name, s in stores.items()
     )
     pair = train, np.concatenate(held_out)
     usable = all(len(values) and np.isfinite(values).all() for values in pair)
-    return unknown.build_reference(*pair) if usable else None
+    build = unknown.build_axes if _is_student(setup, weights) else unknown.build_reference
+    return build(*pair) if usable else None
+
+
+def _is_student(setup: RunSetup, weights: Head | Layers) -> bool:
+    return bool(setup.distillation and setup.recipe.head_phases and isinstance(weights, Layers))
 
 
 def _spread(labels: np.ndarray, count: int) -> np.ndarray:

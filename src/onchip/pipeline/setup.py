@@ -7,8 +7,8 @@ from typing import Any
 
 from onchip.data.seen import Seen
 from onchip.data.store import Store
-from onchip.features.choice import Parts
 from onchip.features.embed import Embedder
+from onchip.features.parts import Parts
 from onchip.models.loading import LoadedModel
 from onchip.training.setup import TrainSetup
 

@@ -28,12 +28,14 @@ class Optimizer:
     weight_decay: float = 0.0
     clip_norm: float | None = None
     lr_multipliers: dict[str, float] = dataclasses.field(default_factory=dict)
+    layer_decay: float = 1.0
 
     def __post_init__(self) -> None:
         for name in ("momentum", "decay", "beta1", "beta2"):
             _require_fraction(name, getattr(self, name))
         for name in ("initial_scale", "weight_decay"):
             require(getattr(self, name) >= 0, name, getattr(self, name), "at least 0")
+        require(0 < self.layer_decay <= 1, "layer_decay", self.layer_decay, "above 0, at most 1")
         require(self.epsilon > 0, "epsilon", self.epsilon, "above 0")
         for pattern, factor in self.lr_multipliers.items():
             require(factor >= 0, f"the multiplier of {pattern!r}", factor, "at least 0")
@@ -93,7 +95,7 @@ class HeadPhase:
     on_cpu: bool = True
     loss: HeadLoss = dataclasses.field(default_factory=HeadLoss)
     choose_features: bool = False
-    """Choose a ViT's blocks and the penalty from the data, if no other phase runs."""
+    """Choose a ViT's blocks and the penalty from the data. Later phases leave that head fixed."""
     all_images: bool = False
     """Hold out no images and cross-validate instead, if no other phase runs."""
     skipped_steps: int = 0
@@ -120,6 +122,7 @@ class Phase:
     evaluate_every: int | None = None
     log_every: int | None = None
     ema_decay: float = 0.0
+    start_share: float = 0.0
     optimizer: Optimizer
     schedule: Schedule
     loss: Loss = dataclasses.field(default_factory=Loss)
@@ -133,6 +136,9 @@ class Phase:
         size = self.batch_size
         require(1 <= size <= MAX_BATCH, "the batch size", size, f"from 1 to {MAX_BATCH:,}")
         _require_fraction("ema_decay", self.ema_decay)
+        _require_fraction("start_share", self.start_share)
+        if self.ema_decay and self.start_share:
+            raise InputError("ema_decay and start_share both average the weights.", "Give one.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

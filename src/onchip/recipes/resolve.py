@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 SMALL_SIDE, TINY_SIDE = 64, 27
 FEW_IMAGES = 5000
 """Up to this many training images, frozen features at full size are the best use of the time."""
+FINE_TUNING_IMAGES = 1000
+"""With fewer training images, fine-tuning a ViT does no better than choosing its features."""
 PHOTO_SIDE = 224
 OWN_RECIPES = {
     "mnist": ("mnist-fast", "this is MNIST"),
@@ -104,7 +106,7 @@ def apply_config(
 
 def input_on(platform: str, recipe: Recipe, images: float) -> Input:
     """The input of `recipe`, with the size that it has on `platform` for this many `images`."""
-    wanted, whole = recipe.input, _suits_frozen_features(recipe, images) and not recipe.pixel_phases
+    wanted, whole = recipe.input, images <= FEW_IMAGES and _chooses_features(recipe)
     size = wanted.cpu_size if platform == "cpu" and wanted.cpu_size and not whole else wanted.size
     return replace(wanted, size=size, cpu_size=None)
 
@@ -132,14 +134,14 @@ def _explain_unused_flags(recipe: Recipe, config: "TrainConfig") -> None:
         )
 
 
-def _suits_frozen_features(recipe: Recipe, images: float) -> bool:
-    return images <= FEW_IMAGES and any(phase.choose_features for phase in recipe.head_phases)
+def _chooses_features(recipe: Recipe) -> bool:
+    return any(phase.choose_features for phase in recipe.head_phases)
 
 
 def _phases(
     recipe: Recipe, config: "TrainConfig", platform: str, images: float
 ) -> list[HeadPhase | Phase]:
-    few, everything = _suits_frozen_features(recipe, images), config.fine_tune
+    few, everything = images < FINE_TUNING_IMAGES and _chooses_features(recipe), config.fine_tune
     if everything is None:
         everything = (platform != "cpu" or bool(config.minutes)) and not few
     phases = [phase for phase in recipe.phase if phase.on_cpu or everything]
@@ -149,7 +151,9 @@ def _phases(
         note("On a CPU only the classifier is fitted. --fine-tune trains every layer, slowly.")
     if len(phases) == 1 and not config.teacher:
         return phases
-    together: dict[str, Any] = {"choose_features": False, "all_images": False}
+    together: dict[str, Any] = {"all_images": False}
+    if config.teacher:
+        together["choose_features"] = False
     return [replace(p, **together) if isinstance(p, HeadPhase) else p for p in phases]
 
 

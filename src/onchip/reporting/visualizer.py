@@ -27,7 +27,7 @@ BATCH, HEAVY_BATCH, HEAVY_FLOPS = 12, 2, 1e9
 """Images a pass, for networks below and above so many operations an image."""
 PLAIN_FLOPS = 1e8
 """Above so many operations an image, plain gradients take longer to run than others to compile."""
-POOLED = ("resnet", "inception", "vit", "mobilenet", "efficientnet", "convnext")
+POOLED = ("resnet", "inception", "vit", "ensemble", "mobilenet", "efficientnet", "convnext")
 """Architectures whose classifier can be applied to each position of the last feature map."""
 # The arithmetic that heat maps may take: a third of a second of a small CPU, and 1% of the run.
 FREE_FLOPS, FLOPS_A_SECOND = 3e10, 1e9
@@ -54,7 +54,7 @@ class Visualizer:
     @property
     def _uses_embedder(self) -> bool:
         setup = self._setup
-        return setup.card.architecture == "vit" and not setup.schedules
+        return setup.card.architecture in ("vit", "ensemble") and not setup.schedules
 
     def affordable(self, seconds: float) -> float:
         """How many heat maps are worth their time, in a run that has taken `seconds`."""

@@ -87,7 +87,7 @@ def encode_model(model: Model) -> list[bytes | memoryview]:
     header: dict[str, Any] = {"card": dataclasses.asdict(model.card)}
     if reference := model.reference:
         header["unknown_threshold"] = reference.threshold
-        weights["reference/features"] = reference.features
+        weights["reference/axes" if reference.axes else "reference/features"] = reference.features
     return formats.encode_tensors(header, weights)
 
 
@@ -99,5 +99,9 @@ def read_model(path: Path) -> Model:
     params, state, stored = (
         formats.strip_prefix(p, weights) for p in ("params", "state", "reference")
     )
-    reference = Reference(stored["features"], header["unknown_threshold"]) if stored else None
+    reference, axes = None, "axes" in stored
+    if stored:
+        reference = Reference(
+            stored["axes" if axes else "features"], header["unknown_threshold"], axes
+        )
     return Model(card, params, state, reference)

@@ -2,6 +2,9 @@
 
 The measure is the cosine distance to the nearest training image. Confidence does not work for
 this: a classifier is often sure of an image that belongs to none of its classes.
+
+A student's features crowd together, so that most images have a near neighbour. Its measure is the
+share of an image's features that lies outside the principal axes of the training images'.
 """
 
 import dataclasses
@@ -14,6 +17,7 @@ import numpy as np
 MAX_BYTES = 1_900_000
 PASS_SHARE = 0.95
 """Of images like the held-out ones, this share is expected not to be called unknown."""
+MAX_AXES = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +29,16 @@ class Reference:
     model's features, and are then its first ones."""
     threshold: float
     """An image is unknown if its distance is above this."""
+    axes: bool = False
+    """The rows are orthogonal axes, and not images."""
 
     def distances(self, features: Any) -> Any:
-        """For each row of float32 `features`, the cosine distance to the nearest training image.
+        """For each row of float32 `features`, its distance from the training images, from 0 to 2.
 
         It takes a NumPy array or a traced one, so that devices and exports run this code too.
         """
-        return 1 - (_unit(features[:, : self._rows.shape[1]]) @ self._rows.T).max(-1)
+        cosines = _unit(features[:, : self._rows.shape[1]]) @ self._rows.T
+        return 1 - ((cosines * cosines).sum(-1) if self.axes else cosines.max(-1))
 
     @functools.cached_property
     def _rows(self) -> np.ndarray:
@@ -56,13 +63,30 @@ def build_reference(
     Returns:
         The reference.
     """
-    scale = 127 / np.maximum(np.abs(train).max(-1, keepdims=True), 1e-30)
-    rows = np.round(train * scale).astype(np.int8)
+    rows = _as_int8(train)
     cosines = _unit(held_out.astype(np.float32)) @ Reference(rows, 0.0)._rows.T
-    found = np.sort(1 - (cosines if related is None else np.where(related, -1, cosines)).max(-1))
-    # The conformal rank: with it the expected share holds for new images, however few these are.
-    rank = min(len(found), math.ceil(PASS_SHARE * (len(found) + 1)))
-    return Reference(rows, float(found[rank - 1]) + 1e-4)
+    found = 1 - (cosines if related is None else np.where(related, -1, cosines)).max(-1)
+    return Reference(rows, _threshold(found))
+
+
+def build_axes(train: np.ndarray, held_out: np.ndarray) -> Reference:
+    """Like `build_reference`, but stores the principal axes of `train`."""
+    count = max(1, min(MAX_AXES, min(train.shape) // 4))
+    units = _unit(train.astype(np.float32))
+    rows = _as_int8(np.linalg.eigh(units.T @ units)[1][:, -count:].T)
+    found = Reference(rows, 0.0, axes=True).distances(held_out.astype(np.float32))
+    return Reference(rows, _threshold(found), axes=True)
+
+
+def _as_int8(rows: np.ndarray) -> np.ndarray:
+    scale = 127 / np.maximum(np.abs(rows).max(-1, keepdims=True), 1e-30)
+    return np.round(rows * scale).astype(np.int8, order="C")
+
+
+def _threshold(distances: np.ndarray) -> float:
+    """By the conformal rank, with which the expected share holds however few the images are."""
+    rank = min(len(distances), math.ceil(PASS_SHARE * (len(distances) + 1)))
+    return float(np.sort(distances)[rank - 1]) + 1e-4
 
 
 def _unit(rows: Any) -> Any:

@@ -12,6 +12,7 @@ from onchip.core import notes
 from onchip.core.files import cache_or_none, cache_root
 from onchip.core.text import first_few
 from onchip.data.prepare import Prepared
+from onchip.data.scan import OtherSizes
 from onchip.data.seen import Seen
 from onchip.data.signatures import Signatures, with_thumbnails
 from onchip.data.skipped import Skipped
@@ -91,7 +92,7 @@ def build_distillation(
     Returns:
         The distillation.
     """
-    model = _reading_like(_for_classes(teacher.model, data, config), preprocess)
+    model = reading_like(_for_classes(teacher.model, data, config), preprocess)
     cache = cache_or_none(config.cache)
     unlabelled = None
     if config.unlabelled is not None:
@@ -102,21 +103,27 @@ def build_distillation(
     skipped = Skipped(total, strict=config.strict, training=True)
     skipped.add(unlabelled.problems if unlabelled else [])
 
-    def build(examples: Any, rows: np.ndarray, size: Preprocess) -> BuiltStore:
-        built = build_store(examples, rows, size, cache=cache, skipped=skipped, thumbnails=True)
-        skipped.add(built.problems)
-        return built
-
-    def decode(store: Store, size: Preprocess = model.card.preprocess) -> Store:
-        return build(store.examples, store.rows, size).store
-
-    parts = [build(e, np.arange(len(e)), model.card.preprocess) for e in extra]
-    more, signatures, left_out = _usable(parts, data, teacher, preprocess, config, trained)
     labelled = data.stores["train"]
     height, width, _ = labelled.shape
     whole = dataclasses.replace(
         preprocess, height=height, width=width, fit="squash", crop_fraction=1.0
     )
+
+    def build(examples: Any, rows: np.ndarray, size: Preprocess, first: bool) -> BuiltStore:
+        """The `first` size fills the caches from which the later ones are read."""
+        others = OtherSizes(((preprocess, whole) if crops else (preprocess,)) if first else (size,))
+        built = build_store(
+            examples, rows, size, cache=cache, skipped=skipped, thumbnails=first, others=others
+        )
+        skipped.add(built.problems)
+        return built
+
+    def decode(store: Store, size: Preprocess = model.card.preprocess) -> Store:
+        built = build(store.examples, store.rows, size, first=False)
+        return dataclasses.replace(built.store, identify=store.identify)
+
+    parts = [build(e, np.arange(len(e)), model.card.preprocess, first=True) for e in extra]
+    more, signatures, left_out = _usable(parts, data, teacher, preprocess, config, trained)
     plain_more = [decode(part, preprocess) for part in more]
     train = _concatenate([labelled, *([decode(p, whole) for p in more] if crops else plain_more)])
     result_split = "test" if "test" in data.stores else "val"
@@ -144,8 +151,8 @@ def build_distillation(
     )
 
 
-def _reading_like(teacher: Model, student: Preprocess) -> Model:
-    """A teacher that never met many bands or deep pixels reads them as the student does."""
+def reading_like(teacher: Model, student: Preprocess) -> Model:
+    """`teacher`, reading bands and deep pixels as the `student` does if it never met any."""
     own = teacher.card.preprocess
     bands, ends = own.bands or student.bands, own.value_range or student.value_range
     if (bands, ends) == (own.bands, own.value_range):

@@ -7,6 +7,7 @@ of a kernel in one step. That keeps a short run stable, and needs no weight deca
 
 import fnmatch
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,15 +23,22 @@ from onchip.runtime.errors import InputError, suggest
 ITERATIONS = 3
 QUINTIC = (3.4445, -4.7750, 2.0315)
 """An odd polynomial that lifts small singular values quickly and keeps all of them near 1."""
+VIT_LAYER = re.compile(
+    r"(?P<member>members\.\d+\.|)(blocks\.(?P<block>\d+)\.|patches\.|(token|registers|positions)$)"
+)
 
 
 def matching(names: Iterable[str], patterns: Sequence[str], setting: str) -> list[str]:
-    """The weight names that match any pattern. A pattern that matches nothing is a mistake."""
-    names = list(names)
+    """The weight names that match any of `patterns`, and none that starts with `!`.
+
+    A pattern that matches nothing is a mistake.
+    """
+    names, wanted, excluded = list(names), set[str](), set[str]()
     for pattern in patterns:
-        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+        if not (found := [n for n in names if fnmatch.fnmatchcase(n, pattern.removeprefix("!"))]):
             raise InputError(f"{setting}: {pattern!r} matches no weight.", suggest(pattern, names))
-    return [name for name in names if any(fnmatch.fnmatchcase(name, p) for p in patterns)]
+        (excluded if pattern.startswith("!") else wanted).update(found)
+    return [name for name in names if name in wanted and name not in excluded]
 
 
 def hidden_kernels(network: Network, outputs: int) -> frozenset[str]:
@@ -97,6 +105,8 @@ def transformation(
         parts.append(optax.add_decayed_weights(-lr * settings.weight_decay, _matrices))
     if settings.lr_multipliers:
         parts.append(_scale_by_name(settings.lr_multipliers))
+    if settings.layer_decay < 1:
+        parts.append(_scale_by_depth(settings.layer_decay))
     return optax.chain(*parts)
 
 
@@ -143,6 +153,21 @@ def _scale_by_name(multipliers: Mapping[str, float]) -> optax.GradientTransforma
 
     def update(changes: Any, params: Any) -> Weights:
         return {name: change * multiplier(name) for name, change in changes.items()}
+
+    return optax.stateless(update)
+
+
+def _scale_by_depth(decay: float) -> optax.GradientTransformation:
+    """Scale the changes to a ViT's weights by `decay` for each block that follows them."""
+
+    def update(changes: Any, params: Any) -> Weights:
+        places = {name: found for name in changes if (found := VIT_LAYER.match(name))}
+        depths = {name: int(found["block"] or -1) for name, found in places.items()}
+        last = {
+            places[name]["member"]: depths[name] for name in sorted(depths, key=depths.__getitem__)
+        }
+        following = {name: last[places[name]["member"]] - depths[name] for name in places}
+        return {name: change * decay ** following.get(name, 0) for name, change in changes.items()}
 
     return optax.stateless(update)
 

@@ -74,7 +74,7 @@ class TrainStep:
             params=params,
             batch_stats=batch_stats,
             optimizer=jax.eval_shape(self._init_optimizer, params),
-            ema=variables if self.phase.ema_decay else None,
+            ema=variables if self.phase.ema_decay or self.phase.start_share else None,
             loss_scale=np.float32(FIRST_LOSS_SCALE),
         )
 
@@ -172,7 +172,15 @@ class TrainStep:
         changes, optimizer = rule.update(gradients, state.optimizer, trainable)
         params = state.params | optax.apply_updates(trainable, changes)
         ema = state.ema
-        if ema is not None:
+        if share := self.phase.start_share:
+            # Following only a part of every change keeps the rest of the starting weights.
+            ema = jax.tree.map(
+                lambda mean, new, old: mean + (1 - share) * (new - old),
+                ema,
+                (params, batch_stats),
+                (state.params, state.batch_stats),
+            )
+        elif ema is not None:
             decay = jnp.minimum(self.phase.ema_decay, (1 + state.updates) / (10 + state.updates))
             ema = optax.incremental_update((params, batch_stats), ema, 1 - decay)
         updated = state._replace(

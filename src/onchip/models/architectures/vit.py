@@ -65,6 +65,8 @@ class Options:
     are the class token, and the mean and maximum of the patches, after that block (counted from 1)
     and the final norm.
     """
+    tiles: bool = False
+    """Average the features of the picture at half its size with those of its four quarters."""
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
@@ -135,7 +137,8 @@ def with_features(model: Model, parts: Sequence[str]) -> Model:
         "depth": max(options.locate(part)[0] for part in parts),
         "attention_pool": "embedding" in parts,
     }
-    card = dataclasses.replace(model.card, options=model.card.options | changes)
+    others = {name: value for name, value in model.card.options.items() if name != "pool"}
+    card = dataclasses.replace(model.card, options=others | changes)
     shapes, _ = from_module(ViT(card), card.head, Compute()).shapes
     params = {
         name: np.zeros(like.shape, np.float32) if "classifier." in name else model.params[name]
@@ -267,16 +270,38 @@ def _cubic(offset: np.ndarray, slope: float) -> np.ndarray:
     return np.select([d <= 1, d < 2], [near, slope * (((d - 5) * d + 8) * d - 4)])
 
 
+def _views(x: jax.Array) -> jax.Array:
+    """Five images for each: itself at half its size, and then its quarters row by row."""
+    batch, height, width, channels = x.shape
+    half = (height // 2, width // 2, channels)
+    whole = jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "VALID") / 4
+    quarters = x.reshape(batch, 2, half[0], 2, -1).swapaxes(2, 3).reshape(batch, 4, -1)
+    return jnp.concatenate([whole.reshape(batch, 1, -1), quarters], 1).reshape(-1, *half)
+
+
+def _of_views(values: jax.Array, maps: jax.Array, is_max: bool) -> tuple[jax.Array, jax.Array]:
+    """A part of each image and its map, from those of its `_views`."""
+    _, rows, columns, width = maps.shape
+    values = values.reshape(-1, 5, width)
+    quarters = values[:, 1:].max(1) if is_max else values[:, 1:].mean(1)
+    values = (values[:, 0] + quarters) / 2
+    maps = maps.reshape(-1, 5, rows, columns * width)[:, 1:].reshape(
+        -1, 2, 2, rows, columns * width
+    )
+    maps = maps.swapaxes(2, 3).reshape(-1, 2 * rows, 2 * columns, width)
+    return values, maps + (values - maps.mean((1, 2)))[:, None, None]
+
+
 class ViT(Backbone):
     def __init__(self, card: ModelCard) -> None:
         self.options = options = options_of(card)
         height, width, channels = card.preprocess.shape
-        patch = options.patch
-        if height % patch or width % patch:
+        patch, unit = options.patch, options.patch * (1 + options.tiles)
+        if height % unit or width % unit:
             raise InputError(
                 f"This model cuts images into patches of {patch} pixels, "
-                f"which do not fill {width}x{height}.",
-                f"Use a multiple of {patch}, such as --image-size {-(-height // patch) * patch}.",
+                f"which do not fill {'a quarter of ' * options.tiles}{width}x{height}.",
+                f"Use a multiple of {unit}, such as --image-size {-(-height // unit) * unit}.",
             )
         self.patches = Conv(channels, options.width, (patch, patch), stride=patch, kernel=small)
         self.token = weight((options.width,), small) if options.class_token else None
@@ -289,6 +314,17 @@ class ViT(Backbone):
         super().__init__(card, options.width * len(options.parts))
 
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
+        if self.options.tiles:
+            pairs = zip(self.options.parts, self._parts(_views(x), ctx), strict=True)
+            parts = [_of_views(*part, name.endswith("max")) for name, part in pairs]
+        else:
+            parts = self._parts(x, ctx)
+        features, maps = zip(*parts, strict=True)
+        ctx.extras["feature_map"] = jnp.concatenate(maps, -1)
+        return self.classify(jnp.concatenate(features, -1), ctx)
+
+    def _parts(self, x: jax.Array, ctx: ForwardContext) -> list[tuple[jax.Array, jax.Array]]:
+        """Each part of the features, with its map."""
         patches = self._embed(x, ctx)
         x = self._with_tokens(patches)
         skipped = self.options.class_token + self.options.registers
@@ -307,9 +343,7 @@ class ViT(Backbone):
             for pooling in poolings:
                 values, spread = self._pool(pooling, first, grid, ctx)
                 found[number, pooling] = values, grid if only_tokens else spread
-        features, maps = zip(*(found[part] for part in parts), strict=True)
-        ctx.extras["feature_map"] = jnp.concatenate(maps, -1)
-        return self.classify(jnp.concatenate(features, -1), ctx)
+        return [found[part] for part in parts]
 
     def _pool(
         self, pooling: str, first: jax.Array, grid: jax.Array, ctx: ForwardContext
