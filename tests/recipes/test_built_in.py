@@ -74,12 +74,13 @@ def test_the_default_recipe_suits_the_data(builtin, shape, names, platform, expe
 
 
 def test_few_small_images_get_pretrained_features_unless_they_are_tiny_or_from_scratch():
-    def chosen(side, **flags):
-        data = types.SimpleNamespace(builtin=None, image_shape=(side, side, 3), classes=())
+    def chosen(side, names=(), **flags):
+        classes = [ImageClass.of(name) for name in names]
+        data = types.SimpleNamespace(builtin=None, image_shape=(side, side, 3), classes=classes)
         data.splits = {"train": range(200)}
         return resolve.choose(data, TrainConfig(**flags), "cpu")[0]
 
-    assert chosen(64) == chosen(28) == "finetune"
+    assert chosen(64) == chosen(28) == chosen(32, resolve.CIFAR10_CLASSES) == "finetune"
     assert chosen(8) == chosen(64, from_scratch=True) == "small-fast"
 
 

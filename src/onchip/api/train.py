@@ -103,7 +103,7 @@ def train(
             joined by commas. Or a JAX function `augment(images, key)` that replaces the recipe's
             augmentation: it gets a float32 batch of pixels from 0 to 255 with the shape (batch,
             height, width, channels) and a random key, and returns a batch of the same shape.
-        fine_tune: Train every pretrained layer. By default only a large set, on an accelerator.
+        fine_tune: Train every pretrained layer. By default from 1,000 images, on an accelerator.
         from_scratch: Start from untrained weights.
         pixels: The range of pixel values that a Keras model takes, such as `0..1`.
         model_classes: The names of a Keras model's outputs: a list, or a file of them.
@@ -131,8 +131,8 @@ def train(
         fixes: The CSV file that the page of `review` saves. Its choices are applied and recorded.
         teacher: A run whose answers the model learns. The default model is then `mobile`.
         unlabelled: More images for the teacher to label, in any form that `data` takes.
-        minutes: The time that the whole run may take. It sets the length of the last phase, or
-            buys a search for better features if only a classifier is fitted.
+        minutes: The time that the whole run may take. It buys a search among pretrained
+            networks, and sets the length of the last phase.
         drop_classes: Let a continued run lose the classes of which the data has no images.
 
     Returns:

@@ -45,15 +45,18 @@ class Data(Protocol):
 def choose(data: Data, config: "TrainConfig", platform: str) -> tuple[str, str]:
     """A built-in recipe for data that came without one or starting weights, and the reason."""
     image_shape, names = data.image_shape, {label.name for label in data.classes}
-    if image_shape == (32, 32, 3) and names == CIFAR10_CLASSES:
+    pretrained, few = (
+        not (config.from_scratch or config.model_name),
+        count_images(data) <= FEW_IMAGES,
+    )
+    if image_shape == (32, 32, 3) and names == CIFAR10_CLASSES and not (pretrained and few):
         if platform == "cpu":
             return "cifar10-fast", "this is CIFAR-10"
         return "cifar10-94", "this is CIFAR-10, on an accelerator"
     if data.builtin in OWN_RECIPES:
         return OWN_RECIPES[data.builtin]
-    pretrained = not (config.from_scratch or config.model_name)
     if image_shape and (side := max(image_shape[:2])) <= SMALL_SIDE:
-        if pretrained and side > TINY_SIDE and count_images(data) <= FEW_IMAGES:
+        if pretrained and side > TINY_SIDE and few:
             return "finetune", "the images are too few to learn from scratch"
         return "small-fast", f"the images are small ({image_shape[1]}x{image_shape[0]})"
     if not pretrained:
