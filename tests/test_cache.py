@@ -19,7 +19,7 @@ from onchip.data.scan import OtherSizes
 from onchip.data.skipped import Skipped
 from onchip.data.sources import open_data
 from onchip.data.store import build_store
-from onchip.runtime import decode
+from onchip.runtime import decode, threads
 from onchip.runtime.preprocess import Preprocess
 
 MB = 10**6
@@ -134,8 +134,8 @@ def test_damage_is_an_error_when_the_original_is_gone(tmp_path, root):
 
 @pytest.mark.parametrize("quick_s", [0, 1e9])
 def test_a_scan_gives_every_row_in_order_with_and_without_threads(monkeypatch, quick_s):
-    for name, value in {"MANY_IMAGES": 1, "QUICK_S": quick_s, "WARM_UP_S": 0}.items():
-        monkeypatch.setattr(scan, name, value)
+    for name, value in {"MANY_ROWS": 1, "QUICK_S": quick_s, "WARM_UP_S": 0}.items():
+        monkeypatch.setattr(threads, name, value)
     pixels = np.random.default_rng(0).integers(0, 255, (70, 4, 4, 3), np.uint8)
     arrays, rows = Arrays("train", pixels, np.zeros(70, np.int32)), np.arange(70)[::-1]
     found = scan.scan(arrays, rows, Preprocess(height=4, width=4, channels=3))

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from onchip.core import notes
+from onchip.runtime import notes
 from onchip.runtime.errors import HardwareError
 
 _NO_DETECTION = "other hosts are not detected: pass --coordinator, --hosts and --host-index"

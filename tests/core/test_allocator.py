@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from onchip.core import allocator, notes
+from onchip.core import allocator
+from onchip.runtime import notes
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 

@@ -8,7 +8,6 @@ import pytest
 from helpers import stripes
 
 import onchip
-from onchip.core import notes
 from onchip.data.store import memory_store
 from onchip.features import embed
 from onchip.features.embed import Embedder
@@ -16,6 +15,7 @@ from onchip.hardware.select import select
 from onchip.models.registry import build
 from onchip.ops.context import Compute
 from onchip.runs.model import Model, ModelCard, encode_model
+from onchip.runtime import notes
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.preprocess import Preprocess
 

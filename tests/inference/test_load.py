@@ -143,3 +143,33 @@ def test_a_forked_child_is_refused_instead_of_hanging(model, brightest):
             os._exit(refused)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
     assert labels(model, CAT) == ["cat"]
+
+
+def test_any_iterable_is_taken_even_if_it_reuses_one_array(brightest):
+    def camera():
+        frame = np.zeros((1, 3), np.uint8)
+        for position in range(150):
+            frame[:] = 255 * (np.arange(3) == position % 3)
+            yield frame
+
+    wanted = ["cat", "dog", "fox"] * 50
+    assert [p["label"] for p in onchip.load(brightest, device="cpu").predict(camera())] == wanted
+    found = onchip.predict(brightest, camera(), device="cpu")["predictions"]
+    assert [p["label"] for p in found] == wanted
+
+
+def test_paths_may_come_from_a_glob_or_an_array(brightest, folders):
+    data, model = folders(cat="cd"), onchip.load(brightest, device="cpu")
+    for make in (lambda: data.glob("*/*"), lambda: np.array(list(data.glob("*/*")))):
+        assert sorted(p["label"] for p in model.predict(make())) == ["cat", "dog"]
+        assert onchip.predict(brightest, make(), device="cpu")["count"] == 2
+
+
+def test_predictions_have_all_probabilities_and_become_plain_columns(model_file, no_foxes):
+    model = onchip.load(model_file(reference=no_foxes), device="cpu")
+    found = model.predict(list(np.uint8(255 * np.eye(3))[::2, None]))
+    assert found[0]["probabilities"] == pytest.approx({"cat": 0.8, "dog": 0.1, "fox": 0.1})
+    columns = onchip.as_columns(found)
+    assert columns["probability_fox"] == pytest.approx([0.1, 0.8])
+    assert columns["distance"] == pytest.approx([0, 1], abs=1e-6)
+    assert not any(isinstance(cell, list | dict) for column in columns.values() for cell in column)

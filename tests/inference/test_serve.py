@@ -18,13 +18,15 @@ import pytest
 import tifffile
 from helpers import COMMAND
 from PIL import Image
+from small_models import stored
 
 import onchip
+from onchip.runtime.classes import ImageClass
 
 for library in ("fastapi", "uvicorn", "python_multipart"):
     pytest.importorskip(library, reason="needs the serve extra")
 
-from onchip.serving import app, batcher, limits  # noqa: E402
+from onchip.runtime.serving import app, batcher, limits  # noqa: E402
 
 FORM = {"Content-Type": "multipart/form-data; boundary=x"}
 
@@ -216,7 +218,7 @@ def test_listening_beyond_loopback_is_warned_of(brightest, monkeypatch, capsys):
     def bind(host, port):
         return Everywhere(fileno=socket.create_server(("127.0.0.1", 0)).detach())
 
-    monkeypatch.setattr("onchip.serving.address.bind", bind)
+    monkeypatch.setattr("onchip.runtime.serving.address.bind", bind)
     with onchip.serve(brightest, host="0.0.0.0", device="cpu") as server:
         assert "without a password" in capsys.readouterr().err
         hosts = ("192.0.2.1:8000", socket.gethostname(), "other.example")
@@ -279,11 +281,11 @@ def test_the_page_on_a_phone_with_files_a_drop_and_the_camera(browser, model_fil
             list(DOG),
         )
         page.locator("#results :is(h2, .bad)").nth(3).wait_for()
-        assert page.locator("#results h2").all_inner_texts() == ["dog", odd, "fox"]
-        assert page.locator("#results .unknown h2").all_inner_texts() == ["fox"]
+        assert page.locator("#results h2").all_inner_texts() == ["dog", odd, "Unknown"]
+        assert "Best guess: fox" in page.inner_text("#results .unknown")
         assert "not an image" in page.inner_text("#results .bad")
         page.click("#camera")
-        assert page.inner_text("#live h2") in (odd, "dog", "fox")
+        assert page.inner_text("#live h2") in (odd, "dog", "Unknown")
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         page.click("#camera")
         assert (page.is_visible("#live"), page.locator("img").count(), errors) == (False, 0, [])
@@ -306,3 +308,46 @@ def test_the_page_shows_several_labels_or_a_number(browser, model_file, card, sh
         page.set_input_files("#files", as_file("a.png", CAT))
         assert page.inner_text("#results h2") == shown
         page.close()
+
+
+@pytest.mark.slow
+def test_the_page_says_when_the_server_stalls_or_the_camera_stops(browser, brightest):
+    with onchip.serve(brightest, port=0, device="cpu") as server:
+        page = browser.new_page()
+        page.goto(server["url"])
+        page.click("#camera")
+        page.locator("#live h2").wait_for()
+        held = []
+        page.route("**/predict*", lambda route: held.append(route))
+        page.get_by_text("Waiting for the server").wait_for()
+        assert not page.locator("#live h2").count()
+        page.evaluate("document.querySelector('video').srcObject.getTracks()[0].stop()")
+        held[0].continue_()
+        page.get_by_text("The camera stopped").wait_for()
+        assert not page.is_visible("#live")
+        page.close()
+
+
+@pytest.mark.slow
+def test_the_page_takes_a_folder_shows_every_label_and_follows_a_restart(
+    browser, brightest, folders, tmp_path
+):
+    names = tuple(map(ImageClass.of, "abcde"))
+    several = stored(tmp_path, "multi", classes=names, thresholds=(0.0,) * 5)
+    page = browser.new_page(viewport={"width": 360, "height": 400})
+    with onchip.serve(brightest, port=0, device="cpu") as server:
+        page.goto(server["url"])
+        data = {"items": [], "files": [str(folders(cat="c", dog="d"))], "dragOperationsMask": 1}
+        session = page.context.new_cdp_session(page)
+        for kind in ("dragEnter", "dragOver", "drop"):
+            session.send("Input.dispatchDragEvent", {"type": kind, "x": 99, "y": 99, "data": data})
+        page.locator("#results h2").nth(1).wait_for()
+        assert sorted(page.locator("#results h2").all_inner_texts()) == ["cat", "dog"]
+    with onchip.serve(several, port=urlsplit(server["url"]).port, device="cpu"):
+        page.set_input_files("#files", as_file("a.png", CAT))
+        newest = page.locator("#results article").first
+        newest.locator("h2").wait_for()
+        assert (page.inner_text("h1"), newest.locator(".bar").count()) == (several.name, 5)
+        assert page.locator(".earlier").count() == 2
+        assert 0 <= newest.locator("h2").bounding_box()["y"] < 380
+    page.close()

@@ -23,6 +23,7 @@ from onchip.ops.context import Compute
 from onchip.runs.model import Model, ModelCard, Reference, encode_model
 from onchip.runtime.decode import fit
 from onchip.runtime.preprocess import Preprocess
+from onchip.runtime.unknown import build_reference
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -139,14 +140,51 @@ def test_the_unknown_output_follows_the_reference(request, tmp_path, to):
     reference = Reference(rows, 0.05)
     if to == "tflite":
         request.getfixturevalue("litert")
-    result = onchip.export(
-        stored(tmp_path, "multi", reference), out=tmp_path / f"m.{to}", unknown=True
-    )
+    path = stored(tmp_path, "multi", reference)
+    plain = onchip.export(path, out=tmp_path / f"plain.{to}", unknown=False)
+    assert plain["outputs"] == ["probabilities"]
+    result = onchip.export(path, out=tmp_path / f"m.{to}")
     assert result["outputs"] == ["probabilities", "unknown", "distance"]
     writer = importlib.import_module("onchip.exporting." + {"tflite": "litert"}.get(to, to))
     _, flags, distances = writer.load((tmp_path / f"m.{to}").read_bytes()).run(pixels)
     assert flags.tolist() == [False] * 2 + [True] * 4
     np.testing.assert_allclose(distances, reference.distances(features), atol=1e-5)
+
+
+def reference_of(path):
+    """One to which the first two `probes` are known."""
+    features = onchip.load(path, device="cpu").embed(np.uint8(probes(PHOTOS.shape)))
+    return build_reference(features[:2], features[:2])
+
+
+@pytest.mark.parametrize("name", ["mobilenetv3", "mobilenetv4"])
+def test_opencv_4_runs_the_mobile_networks(tmp_path, probabilities, name):
+    cv2, pixels = pytest.importorskip("cv2"), probes(PHOTOS.shape)[:1]
+    path = stored(tmp_path, name, reference_of(stored(tmp_path, name)))
+    network = cv2.dnn.readNetFromONNX(onchip.export(path, out=tmp_path / "m.onnx")["path"])
+    network.setInput(pixels)
+    wanted = probabilities(load_model(path).model, pixels)
+    np.testing.assert_allclose(network.forward(), wanted, atol=1e-5)
+
+
+def test_mediapipe_classifies_with_the_names_of_the_classes(litert, tmp_path):
+    mediapipe = pytest.importorskip("mediapipe")
+    how = dataclasses.replace(PHOTOS, fit="squash", crop_fraction=1.0)
+    reference = reference_of(stored(tmp_path, "mobilenetv4", preprocess=how))
+    path = stored(tmp_path, "mobilenetv4", reference, preprocess=how)
+    file = onchip.export(path, out=tmp_path / "m.tflite")["path"]
+    images = np.uint8(probes(how.shape))[[0, 5]]
+    with mediapipe.tasks.vision.ImageClassifier.create_from_model_path(file) as classifier:
+        for image, wanted in zip(
+            images, onchip.load(path, device="cpu").predict(images), strict=True
+        ):
+            heads = classifier.classify(mediapipe.Image(mediapipe.ImageFormat.SRGB, image))
+            found = {
+                head.head_name: {c.category_name: c.score for c in head.categories}
+                for head in heads.classifications
+            }
+            assert found["probabilities"] == pytest.approx(wanted["probabilities"], abs=1e-4)
+            assert found["unknown"] == {"unknown": float(wanted["unknown"])}
 
 
 def choices(name):
@@ -201,7 +239,7 @@ def test_a_wrong_export_is_not_written_and_the_old_file_stays(tmp_path, monkeypa
         ({"to": "h5", "out": "m.keras"}, r"end in \.h5"),
         ({"to": "keras"}, "--to onnx"),
         ({"to": "tflite", "any_size": True}, "--any-size is not available for tflite"),
-        ({"to": "h5", "unknown": True}, "--to onnx or tflite"),
+        ({"to": "h5", "unknown": True}, "--to onnx or bundle or tflite"),
         ({"to": "onnx", "unknown": True}, "stores no training features"),
     ],
 )

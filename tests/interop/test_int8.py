@@ -16,7 +16,7 @@ from onchip.exporting import litert, onnx, quantize
 from onchip.exporting.interface import Runner
 from onchip.exporting.verify import probes
 from onchip.inference.selection import select_images
-from onchip.models.keras.assume import KerasHints
+from onchip.inference.source import ModelSource
 from onchip.models.loading import load_model
 from onchip.runs.model import Reference
 from onchip.runtime.classes import ImageClass
@@ -42,7 +42,7 @@ def trained(tmp_path_factory):
 
 def job_for(run, data, max_loss=1):
     options = dict.fromkeys(("split", "classes", "label", "cache"))
-    selection = select_images(run, data, scoring=True, strict=False, hints=KerasHints(), **options)
+    selection = select_images(ModelSource(run), data, scoring=True, strict=False, **options)
     return quantize.Quantization.of(selection, max_loss)
 
 
@@ -54,7 +54,7 @@ def test_the_printed_score_is_that_of_the_written_file(trained, writer):
     assert "int8 arithmetic" in result["int8"]["method"]
     images, labels = stripes(30, seed=1)
     content = (run / f"model-int8.{to}").read_bytes()
-    (found,) = module.load(content).run(np.float32(images[..., None]))
+    found, *_ = module.load(content).run(np.float32(images[..., None]))
     assert result["accuracy"]["after"] == (found.argmax(-1) == labels).mean() > 0.9
     assert result["accuracy"]["count"] == 30
     assert result["int8"]["bytes"]["after"] == result["bytes"] == len(content)

@@ -35,6 +35,14 @@ SCALE = {"value_range": (1100.0, 3400.0)}
 BANDS = {
     "grey PNG": (encoded(Image.fromarray(DEEP[..., 0])), SCALE),
     "colour PNG": (imagecodecs.png_encode(DEEP), SCALE),
+    "hot pixel": (
+        tiff(
+            np.where(
+                np.arange(SIDE**2).reshape(SIDE, -1) == 70, 65535, DEEP[..., 0] // 4 + 1500
+            ).astype("u2")
+        ),
+        SCALE,
+    ),
     "8-bit JPEG": (PICTURES["photo"], SCALE),
     "float": (tiff(np.where(SOFT > 9, np.float32(DEEP[..., 0]), np.nan)), SCALE),
     "six bands": (tiff(DEEP.repeat(2, 2), planarconfig="contig"), SCALE | {"bands": (5, 3, 1)}),
@@ -51,7 +59,7 @@ def difference(tmp_path, monkeypatch):
     def of(content, **settings):
         how = dataclasses.replace(Preprocess(height=SIDE, width=SIDE, channels=3), **settings)
         (tmp_path / "image.jpg").write_bytes(content)
-        exec("\n".join(reading(how, "RGB")), scope := {"np": np})
+        exec("\n".join(reading(how, "RGB")), scope := {"np": np, "path": "image.jpg"})
         return np.abs(np.asarray(scope["image"], int) - decode.pixels_of(bytes(content), how)).max()
 
     return of
@@ -69,6 +77,26 @@ def test_deep_pixels_and_bands(difference, name):
     assert difference(content, decoding=2, **settings) <= 1
 
 
-def test_a_deep_file_is_refused_by_the_code_for_8_bit_pictures(difference):
-    with pytest.raises(AssertionError, match="8-bit pictures"):
-        difference(BANDS["grey PNG"][0], decoding=2)
+FRAMES = {"save_all": True, "append_images": [PHOTO.rotate(90)]}
+GREY = DEEP[..., 0]
+REFUSED = {
+    "16-bit grey": (BANDS["grey PNG"][0], {}),
+    "16-bit colour": (BANDS["colour PNG"][0], {}),
+    "16-bit colour TIFF": (tiff(DEEP), {}),
+    "a fourth band": (tiff(np.dstack([COLOURS, SOFT]), photometric="rgb", extrasamples=[0]), {}),
+    "pages": (BANDS["two pages"][0], {}),
+    "animation": (encoded(PHOTO, "GIF", **FRAMES), {}),
+    "turned": (tiff(GREY, extratags=[(274, "H", 1, 6)]), SCALE),
+    "no data": (tiff(GREY, extratags=[(42113, "s", 0, "1500")]), SCALE),
+    "inverted": (tiff(GREY, photometric="miniswhite"), SCALE),
+    "slices": (tiff(np.stack([GREY] * 3), imagej=True, metadata={"axes": "ZYX"}), SCALE),
+    "transparent": (PICTURES["soft edges"], SCALE),
+    "profile": (PICTURES["profile"], SCALE),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_file_that_the_code_would_read_otherwise_is_refused(difference, name):
+    content, settings = REFUSED[name]
+    with pytest.raises(ValueError, match="Export a bundle"):
+        difference(content, decoding=2, **settings)

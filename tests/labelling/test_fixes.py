@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onchip.core import notes
 from onchip.data.fixes import apply_fixes
 from onchip.data.sources import open_data
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 
 HEADER = "path,action,label,was\n"

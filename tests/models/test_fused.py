@@ -13,12 +13,12 @@ import pytest
 from agreeing import PLAIN, assert_agree, normal
 
 from onchip import ops
-from onchip.core import notes
 from onchip.ops import choose, fused
 from onchip.ops.context import Compute, ForwardContext
 from onchip.ops.fused import convolution, cpus
 from onchip.ops.fused.tiling import Layout
 from onchip.ops.shapes import pad
+from onchip.runtime import notes
 
 pytestmark = [
     pytest.mark.skipif(not cpus.usable(), reason="needs Linux on x86-64 with AVX2"),

@@ -14,8 +14,8 @@ from onchip.config import TrainConfig
 from onchip.core.validation import from_dict, to_dict
 from onchip.recipes import load, resolve
 from onchip.recipes.recipe import Recipe
-from onchip.runs.upgrade import FORMAT
 from onchip.runtime.errors import InputError
+from onchip.runtime.versions import FORMAT
 from onchip.training.schedule import PhaseSchedule, schedule_phases
 
 TEXTS = [TINY_CNN, *map(load.read, load.names())]

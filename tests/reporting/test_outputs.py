@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import onchip
-from onchip.core import notes, progress
+from onchip.core import progress
 from onchip.core.text import to_csv
 from onchip.reporting import grid
+from onchip.runtime import notes
 from onchip.training import callbacks
 from onchip.training.callbacks import EvalMetrics, PhaseInfo, ProgressCallback, TrainMetrics
 

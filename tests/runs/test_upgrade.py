@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from onchip.runs import formats
 from onchip.runs.folder import RunFolder
 from onchip.runs.record import checked_record
-from onchip.runs.upgrade import FORMAT, upgrade
+from onchip.runs.upgrade import upgrade
 from onchip.runtime.errors import InputError
+from onchip.runtime.versions import FORMAT
 
 STORED = Path(__file__).parents[1] / "stored"
 RECORDS = sorted(STORED.glob("*/*/run.json"))

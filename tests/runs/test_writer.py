@@ -7,15 +7,14 @@ import safetensors.numpy
 
 from onchip.runs import formats
 from onchip.runs.folder import Checkpoint
-from onchip.runs.upgrade import NewerFormat
 from onchip.runs.writer import claim
-from onchip.runtime.errors import InputError
+from onchip.runtime.errors import InputError, NewerFormat
 from onchip.storage import remote
 from onchip.storage.bucket import Stored
 
 HOLDER = """
 import sys
-from onchip.runs.upgrade import NewerFormat
+from onchip.runtime.errors import NewerFormat
 from onchip.runs.writer import claim
 with claim(sys.argv[1], True) as run:
     run.write_record({})

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from onchip.core import notes
 from onchip.runs import scores
 from onchip.runs.model import ModelCard
-from onchip.runtime import unknown
+from onchip.runtime import notes, unknown
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.preprocess import Preprocess
 from onchip.tasks import Outputs, task_of

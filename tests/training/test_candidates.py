@@ -103,6 +103,7 @@ def test_with_enough_images_and_time_the_best_network_is_fine_tuned(job, tmp_pat
     assert record["settings"]["model"]["pretrained"] == names["sees"]
     assert record["steps"] == 3 and record["result"]["accuracy"] > 0.7
     assert record["settings"]["phase"][1]["trainable"] == ["*", "!classifier.*"]
+    assert not [line for line in record["notes"] if "heat maps" in line]
 
 
 def test_without_time_to_fine_tune_no_image_stays_held_out_for_it(job, monkeypatch):

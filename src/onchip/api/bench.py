@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import psutil
 
@@ -15,7 +15,6 @@ from onchip.benchmarking import results, trials
 from onchip.benchmarking.prices import Rental
 from onchip.benchmarking.results import Row
 from onchip.benchmarking.trials import SUITE, TimeToAccuracy, Trial, TrialRequest
-from onchip.core import notes
 from onchip.core.files import write_whole
 from onchip.core.validation import convert
 from onchip.hardware.diagnose import diagnose
@@ -23,7 +22,9 @@ from onchip.hardware.probe import probe
 from onchip.hardware.select import check_device
 from onchip.hardware.target import Precision
 from onchip.recipes.recipe import MAX_BATCH
+from onchip.results import BenchResult
 from onchip.runs import formats
+from onchip.runtime import notes
 from onchip.runtime.errors import HardwareError, InputError, OnchipError, require
 from onchip.runtime.preprocess import MAX_SIDE
 
@@ -55,7 +56,7 @@ def bench(
     price: float | None = None,
     instance: str | None = None,
     spot: bool = False,
-) -> dict[str, Any]:
+) -> BenchResult:
     """Time training on each device. Each trial runs in a process of its own.
 
     Args:
@@ -114,7 +115,9 @@ def bench(
         "notes": collected,
         "results": [results.not_measured(trial, STOPPED) for trial in planned],
     }
-    return _Benchmark(document, path, started, seeds if target else 1).run(planned)
+    return cast(
+        BenchResult, _Benchmark(document, path, started, seeds if target else 1).run(planned)
+    )
 
 
 @dataclasses.dataclass

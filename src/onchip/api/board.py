@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 
-from onchip.core import notes
 from onchip.reporting.event_file import PREFIX
 from onchip.reporting.page import TENSORBOARD
 from onchip.reporting.server import Board
 from onchip.runs.folder import RECORD, RunFolder, local_run
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError, require
 
 

@@ -1,14 +1,14 @@
 """`onchip cache`: show what the cache holds, or empty it."""
 
 import os
-from typing import Any
 
 from onchip.core.cache import KINDS, entries, in_use, remove_oldest, size_limit
 from onchip.core.files import cache_root
+from onchip.results import CacheResult
 from onchip.runtime.errors import InputError
 
 
-def cache(*, clear: bool = False, cache: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+def cache(*, clear: bool = False, cache: str | os.PathLike[str] | None = None) -> CacheResult:
     """Show what the cache holds, or empty it.
 
     Args:

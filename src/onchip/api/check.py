@@ -3,12 +3,13 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from onchip.core.files import cache_root
 from onchip.data import audit
 from onchip.data.decoding import choose_decoding
 from onchip.data.sources import open_data
+from onchip.results import CheckResult
 from onchip.runtime.decode import ANY_MODEL
 from onchip.runtime.errors import InputError
 
@@ -24,7 +25,7 @@ def check(
     group_by: str | None = None,
     strict: bool = False,
     cache: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
+) -> CheckResult:
     """Read every image of a data set, and report how it was read, its counts and its problems.
 
     Args:
@@ -67,4 +68,4 @@ def check(
             result.setdefault(key, {})[split] = value
     if strict and problems:
         raise InputError(f"{dataset.source} has problems, and --strict allows none.", result=result)
-    return result
+    return cast(CheckResult, result)

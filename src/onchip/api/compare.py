@@ -3,14 +3,15 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from onchip.benchmarking import entries, ranking, results
 from onchip.core.files import write_whole
 from onchip.reporting import comparison
+from onchip.results import CompareResult
 from onchip.runs.record import MAIN_METRICS
-from onchip.runs.upgrade import FORMAT, NewerFormat
-from onchip.runtime.errors import InputError
+from onchip.runtime.errors import InputError, NewerFormat
+from onchip.runtime.versions import FORMAT
 
 PathLike = str | os.PathLike[str]
 
@@ -21,7 +22,7 @@ def compare(
     markdown: PathLike | None = None,
     csv: PathLike | None = None,
     html: PathLike | None = None,
-) -> dict[str, Any]:
+) -> CompareResult:
     """Compare the speed, cost and scores of runs and benchmark results.
 
     Args:
@@ -69,7 +70,7 @@ def compare(
     for path, write in outputs:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, write(found))
-    return found | {"written": [str(path) for path, _ in outputs]}
+    return cast(CompareResult, found | {"written": [str(path) for path, _ in outputs]})
 
 
 def _names(sources: Iterable[Any]) -> Iterable[str]:

@@ -4,7 +4,7 @@ import dataclasses
 import platform as python
 import queue
 import threading
-from typing import Any
+from typing import cast
 
 import onchip
 from onchip.hardware import device_check
@@ -14,12 +14,13 @@ from onchip.hardware.facts import CheckResult, Facts
 from onchip.hardware.probe import probe
 from onchip.hardware.select import check_device
 from onchip.hardware.target import Platform
+from onchip.results import DoctorResult
 from onchip.runtime.errors import require
 
 MIN_PROBE_TIMEOUT_S = 5
 
 
-def doctor(device: str = "auto", *, timeout: float = 120.0) -> dict[str, Any]:
+def doctor(device: str = "auto", *, timeout: float = 120.0) -> DoctorResult:
     """List the devices, check a computation on each, and explain any that cannot be used.
 
     Args:
@@ -51,19 +52,22 @@ def doctor(device: str = "auto", *, timeout: float = 120.0) -> dict[str, Any]:
         checked += result.devices
         if not facts.jax_live:
             findings += [f for f in explain_check(facts, "cpu", result) if f.level == "blocks"]
-    return {
-        "platform": platform,
-        "usable": not any(finding.level == "blocks" for finding in findings),
-        "devices": inventory(facts, checked),
-        "findings": [dataclasses.asdict(finding) for finding in dict.fromkeys(findings)],
-        "system": _system(facts),
-        "versions": {
-            "onchip": onchip.__version__,
-            "python": python.python_version(),
-            **facts.packages,
+    return cast(
+        DoctorResult,
+        {
+            "platform": platform,
+            "usable": not any(finding.level == "blocks" for finding in findings),
+            "devices": inventory(facts, checked),
+            "findings": [dataclasses.asdict(finding) for finding in dict.fromkeys(findings)],
+            "system": _system(facts),
+            "versions": {
+                "onchip": onchip.__version__,
+                "python": python.python_version(),
+                **facts.packages,
+            },
+            "environment": dict(facts.env),
         },
-        "environment": dict(facts.env),
-    }
+    )
 
 
 def _probe_within(seconds: float) -> Facts:

@@ -4,12 +4,17 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
-from onchip.core.notes import warn
 from onchip.hardware.select import select
 from onchip.hardware.target import Target
+from onchip.inference.scoring import compare_devices, score, summarise
+from onchip.inference.selection import Batch, select_images
+from onchip.inference.source import ModelSource
+from onchip.results import EvalResult
 from onchip.runtime.errors import InputError, require
+from onchip.runtime.notes import warn
+from onchip.tasks import task_of
 
 
 def eval(
@@ -32,7 +37,7 @@ def eval(
     pixels: str | None = None,
     model_classes: Any = None,
     model_config: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
+) -> EvalResult:
     """Score a model on labelled data.
 
     Args:
@@ -55,17 +60,10 @@ def eval(
         With one label an image, that and `confusion` (a row for each true class) cover the
         classes that occur as a label or a prediction, in the same order.
     """
-    target, other = _targets(device, against, devices, precision)
-    import jax
-
-    from onchip.inference.forward import JaxForward
-    from onchip.inference.scoring import compare_devices, score, summarise
-    from onchip.inference.selection import Batch, select_images
-    from onchip.models.keras.assume import KerasHints
-    from onchip.tasks import task_of
-
+    source = ModelSource(run, model, pixels, model_classes, model_config)
+    target, other = _targets(source, device, against, devices, precision)
     selection = select_images(
-        run,
+        source,
         data,
         scoring=True,
         split=split,
@@ -76,11 +74,10 @@ def eval(
         group_by=group_by,
         strict=strict,
         cache=cache,
-        hints=KerasHints(pixels=pixels, classes=model_classes, config=model_config),
     )
     # Scores do not depend on which images are unknown, so that is not computed.
     weights = dataclasses.replace(selection.model, reference=None)
-    forward, task = JaxForward(weights, target, model), task_of(weights.card)
+    forward, task = source.predictor(weights, target).forward, task_of(weights.card)
     trained_on, kept = 0, []
 
     def batches() -> Iterator[Batch]:
@@ -95,11 +92,10 @@ def eval(
                 batch = batch._replace(outputs=batch.outputs._replace(logits=logits))
             yield batch
 
-    # Accelerators otherwise multiply float32 with fewer bits.
-    with jax.default_matmul_precision("highest") if other else contextlib.nullcontext():
+    with _exact_products() if other else contextlib.nullcontext():
         result = score(task, batches())
         compared = other and compare_devices(
-            selection, forward, kept, JaxForward(weights, other, model)
+            selection, forward, kept, source.predictor(weights, other).forward
         )
     if result is None:
         raise InputError(
@@ -111,21 +107,35 @@ def eval(
             f"The model was trained on {trained_on:,} of these {len(selection.store):,} images, "
             "counting those that it was chosen on, copies and groups. The score is too high."
         )
-    return {
-        **summarise(task, result),
-        **selection.summary(forward, trained_on),
-        **task.details(result),
-        "against": compared,
-    }
+    return cast(
+        EvalResult,
+        {
+            **summarise(task, result),
+            **selection.summary(),
+            "trained_on": trained_on,
+            "device": forward.device,
+            **task.details(result),
+            "against": compared,
+        },
+    )
+
+
+def _exact_products() -> Any:
+    """Accelerators otherwise multiply float32 with fewer bits."""
+    import jax
+
+    return jax.default_matmul_precision("highest")
 
 
 def _targets(
-    device: str, against: str | None, count: int | None, precision: str
-) -> tuple[Target, Target | None]:
+    source: ModelSource, device: str, against: str | None, count: int | None, precision: str
+) -> tuple[Target | None, Target | None]:
     require(against in (None, "cpu", "gpu", "tpu"), "--against", against, "cpu, gpu or tpu")
+    if against and source.export:
+        raise source.not_for_exports("--against")
     # An accelerator starts first, because a start on the CPU alone leaves it out.
     other = select(against, precision="float32") if against in ("gpu", "tpu") else None
-    target = select(device, count=count, precision=precision)
+    target = source.target(device, count, precision)
     if against == "cpu":
         import jax
 

@@ -2,12 +2,10 @@
 
 import dataclasses
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from onchip.hardware.select import select
-
-if TYPE_CHECKING:
-    from onchip.runtime.predictor import Predictor
+from onchip.inference.source import ModelSource
+from onchip.runtime.predictor import Predictor
 
 
 def load(
@@ -19,11 +17,12 @@ def load(
     pixels: str | None = None,
     model_classes: Any = None,
     model_config: str | os.PathLike[str] | None = None,
-) -> "Predictor":
+) -> Predictor:
     """Load a model onto one device and compile it, to predict many times.
 
     Args:
-        run: A run folder, a model file, a Keras model or a pretrained model's name.
+        run: A run folder, a model file, a Keras model or a pretrained model's name. An ONNX export
+            or a bundle runs in ONNX Runtime, on the CPU.
         device: "auto", "cpu", "gpu" or "tpu". Of several devices, the first is used.
         precision: "auto", "float32", "bfloat16" or "float16".
         model: An instance of your own Flax module, if the run trained one.
@@ -34,13 +33,9 @@ def load(
     Returns:
         An object with `classes`, `predict(images, top=1)` and `embed(images)`.
     """
-    target = select(device, precision=precision)
-    from onchip.inference.forward import JaxForward
-    from onchip.models.keras.assume import KerasHints
-    from onchip.models.loading import load_model
-
-    hints = KerasHints(pixels=pixels, classes=model_classes, config=model_config)
-    first = dataclasses.replace(target, devices=target.devices[:1])
-    forward = JaxForward(load_model(run, hints).model, first, model)
-    forward.warm_up(1)
-    return forward.predictor()
+    source = ModelSource(run, model, pixels, model_classes, model_config)
+    target = source.target(device, None, precision)
+    first = target and dataclasses.replace(target, devices=target.devices[:1])
+    predictor = source.predictor(source.load()[0], first)
+    predictor.forward.warm_up(1)
+    return predictor

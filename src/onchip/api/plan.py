@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from onchip.benchmarking import prices
 from onchip.config import TrainConfig
-from onchip.core import notes
 from onchip.hardware import chips
 from onchip.planning.tpu_topology import tpu_topology
+from onchip.results import PlanResult
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def plan(
     label: str | None = None,
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
-) -> dict[str, Any]:
+) -> PlanResult:
     """Compile the training step for a TPU slice, which need not exist.
 
     Args:
@@ -75,14 +76,17 @@ def plan(
         with compile_cache.paused():
             found = _estimate(setup, wanted.chips, search)
     seconds = found["time_lower_bound_s"]
-    return {
-        "target": target,
-        "recipe": setup.recipe_name,
-        "task": setup.card.task,
-        **found,
-        "cost_lower_bound": {kind: _cost(seconds, price) for kind, price in offers.items()},
-        "notes": messages,
-    }
+    return cast(
+        PlanResult,
+        {
+            "target": target,
+            "recipe": setup.recipe_name,
+            "task": setup.card.task,
+            **found,
+            "cost_lower_bound": {kind: _cost(seconds, price) for kind, price in offers.items()},
+            "notes": messages,
+        },
+    )
 
 
 def _estimate(setup: "RunSetup", chip_count: int, search: bool) -> dict[str, Any]:

@@ -1,17 +1,31 @@
 """`onchip.predict`."""
 
 import contextlib
+import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from onchip.core.notes import note, say
-from onchip.hardware.select import select
+import numpy as np
+
+from onchip.inference.images import listed
+from onchip.inference.outputs import CsvWriter, Sorter, as_file, frame_as_file, writing
+from onchip.inference.scoring import score, summarise
+from onchip.inference.selection import Batch, Selection, select_images, with_bands
+from onchip.inference.source import ModelSource
+from onchip.results import PredictResult
+from onchip.runtime import video
 from onchip.runtime.errors import InputError, require
+from onchip.runtime.images import inputs, noting, path_of, refuse
+from onchip.runtime.notes import note, say
+from onchip.runtime.prediction import Prediction
+from onchip.runtime.predictor import check_top, require_classes
 from onchip.storage.bucket import is_address
 from onchip.storage.destination import destination
+from onchip.tasks import task_of
 
 # The start of a table that `predict` wrote, for any task.
 OWN_HEADER = re.compile(rb"path,(label,confidence,id,truth,correct|[a-z,]+,truth,[a-z]+,unknown)\b")
@@ -27,10 +41,11 @@ def predict(
     group_by: str | None = None,
     limit: int | None = None,
     top: int = 1,
+    every: float | None = None,
     plot: str | os.PathLike[str] | None = None,
     csv: str | os.PathLike[str] | None = None,
     sort: str | os.PathLike[str] | None = None,
-    on_prediction: Callable[[dict[str, Any]], object] | None = None,
+    on_prediction: Callable[[Prediction], object] | None = None,
     device: str = "auto",
     devices: int | None = None,
     precision: str = "auto",
@@ -40,18 +55,20 @@ def predict(
     pixels: str | None = None,
     model_classes: Any = None,
     model_config: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
+) -> PredictResult:
     """Load a model and predict some images. To call a model repeatedly, use `load`.
 
     Args:
         run: As for `load`, like `device`, `precision`, `model`, `pixels`, `model_classes` and
             `model_config`.
         images: Files and folders, one DATA, or images in memory: bytes, Pillow images, arrays.
+            They may come in any iterable. Videos are answered frame by frame, after the images.
         split: "train", "val" or "test". By default test, else val, else all.
         label: The table's column of true labels. By default the one that the run trained on.
         encoding: As for `train`, like `bands` and `group_by`. By default the run's.
         limit: Stop after this many images.
         top: How many of the likeliest classes to list for each image.
+        every: For a video or an animation, the seconds between the frames to take.
         plot: A .png, .jpg, .webp, .pdf or .svg file in which to draw the images and predictions.
         csv: A file in which to write a table of the predictions.
         sort: A folder into which to copy the images, in a folder for each predicted class.
@@ -63,7 +80,8 @@ def predict(
 
     Returns:
         `predictions`, with a dict for each image: `path`; `label`, `id` and `confidence`, or
-        `labels` and `confidences`, or `value`; `top`; `unknown`; and `truth` and `correct`, which
+        `labels` and `confidences`, or `value`; `top`; `probabilities`; `unknown` and `distance`;
+        a frame's `time`; and `truth` and `correct`, which
         are None for an image without a label. `count` is their number, and `trained_on` how many
         of them the model was trained or chosen on, with their labelled copies and groups. `scores`
         covers the other labelled images, or is None.
@@ -73,7 +91,9 @@ def predict(
     if not images:
         raise InputError("There is nothing to predict.", "Give image files, a folder or DATA.")
     require(limit is None or limit >= 1, "--limit", limit, "at least 1")
-    data = images[0] if len(images) == 1 else list(images)
+    check_top(top)
+    video.check_every(every)
+    data = listed(images[0]) if len(images) == 1 else list(images)
     sources = data if isinstance(data, list | tuple) else [data]
     given = (run, classes, model_classes, *sources)
     plot = destination(plot, given, sources) if plot else None
@@ -83,60 +103,73 @@ def predict(
         from onchip.reporting.grid import GridWriter, check_format
 
         check_format(plot)
-    target = select(device, count=devices, precision=precision)
-    from onchip.inference.forward import JaxForward
-    from onchip.inference.outputs import CsvWriter, Sorter, writing
-    from onchip.inference.scoring import score, summarise
-    from onchip.inference.selection import Batch, select_images
-    from onchip.models.keras.assume import KerasHints
-    from onchip.runtime.predictor import check_top
-    from onchip.tasks import task_of
-
-    check_top(top)
-    selection = select_images(
-        run,
-        data,
-        scoring=False,
-        split=split,
-        classes=classes,
-        label=label,
-        encoding=encoding,
-        bands=bands,
-        group_by=group_by,
-        limit=limit,
-        strict=strict,
-        cache="off",
-        hints=KerasHints(pixels=pixels, classes=model_classes, config=model_config),
-    )
-    forward, store = JaxForward(selection.model, target, model), selection.store
-    predictor, task = forward.predictor(), task_of(forward.card)
+    source = ModelSource(run, model, pixels, model_classes, model_config)
+    target, selection = source.target(device, devices, precision), None
+    is_video = [bool((path := path_of(s)) and video.is_video(path, every)) for s in sources]
+    videos = list(itertools.compress(sources, is_video))
+    if every is not None and not videos:
+        note("--every has no effect, because no video or animation is named.")
+    if not videos or not all(is_video):
+        selection = select_images(
+            source,
+            [s for s, skip in zip(sources, is_video, strict=True) if not skip] if videos else data,
+            scoring=False,
+            split=split,
+            classes=classes,
+            label=label,
+            encoding=encoding,
+            bands=bands,
+            group_by=group_by,
+            limit=limit,
+            strict=strict,
+            cache="off",
+        )
+    loaded = selection.model if selection else with_bands(source.load()[0], bands)
+    require_classes(loaded.card.label_space, run)
+    predictor, task = source.predictor(loaded, target), task_of(loaded.card)
     space, outputs = task.space, len(task.space.classes)
     if top > outputs:
         note(f"--top {top} is more than the model has outputs, which is {outputs:,}.")
     sorter = Sorter(sort, space) if sort else None
     grid = GridWriter(plot, space.describe) if plot else None
-    table = CsvWriter(csv, space, min(top, outputs)) if csv else None
-    kept: list[dict[str, Any]] = []
+    table = CsvWriter(csv, space, min(top, outputs), bool(videos)) if csv else None
+    kept: list[Prediction] = []
     count = trained_on = 0
 
-    def batches() -> Iterator[Batch]:
-        nonlocal count, trained_on
-        for batch in selection.run(forward, limit):
+    def add(prediction: Prediction, image: np.ndarray, file: Callable[[], Any]) -> None:
+        nonlocal count
+        count += 1
+        if sorter:
+            sorter.add(prediction, *file())
+        if grid:
+            with writing(grid.path):
+                grid.add(prediction, image)
+        (on_prediction or kept.append)(prediction)
+
+    def batches(selection: Selection) -> Iterator[Batch]:
+        nonlocal trained_on
+        examples, rows = selection.store.examples, selection.store.rows
+        for batch in selection.run(predictor.forward, limit):
             predictions = selection.predictions(predictor, batch, top)
-            count, trained_on = count + len(predictions), trained_on + int(batch.trained.sum())
+            trained_on += int(batch.trained.sum())
             if table:
                 table.add(predictions)
             for prediction, row, image in zip(predictions, batch.rows, batch.pixels, strict=True):
-                if sorter:
-                    sorter.add(prediction, store.examples, int(store.rows[row]))
-                if grid:
-                    with writing(grid.path):
-                        grid.add(prediction, image)
-                (on_prediction or kept.append)(prediction)
+                add(prediction, image, functools.partial(as_file, examples, int(rows[row])))
             yield batch
 
+    damaged: list[dict[str, str]] = []
     with contextlib.closing(table) if table else contextlib.nullcontext():
-        result = score(task, batches(), unseen_only=True)
+        result = selection and score(task, batches(selection), unseen_only=True)
+        frames = inputs(videos, predictor.preprocess, every, refuse if strict else noting(damaged))
+        for frame, prediction in predictor.stream(
+            itertools.islice(frames, limit and limit - count), top
+        ):
+            if table:
+                table.add([prediction])
+            add(prediction, frame.pixels, functools.partial(frame_as_file, frame))
+        if not count:
+            refuse(damaged[0]["path"], damaged[0]["message"])
         if table:
             table.finish()
             say(f"Wrote {csv}.")
@@ -145,14 +178,27 @@ def predict(
             say(f"Drew {', '.join(map(str, grid.finish()))}.")
     if sorter:
         say(f"Copied the images into {sort}.")
-    return {
-        "predictions": None if on_prediction else kept,
-        "count": count,
-        "decimals": space.decimals,
-        "scores": result and summarise(task, result),
-        "sorted": sorter and dict(sorted(sorter.counts.items())),
-        **selection.summary(forward, trained_on),
+    about: dict[str, Any] = {
+        "task": space.task,
+        "split": "all",
+        "unknown_classes": [],
+        "skipped": [],
     }
+    about |= selection.summary() if selection else {}
+    return cast(
+        PredictResult,
+        {
+            "predictions": None if on_prediction else kept,
+            "count": count,
+            "decimals": space.decimals,
+            "scores": result and summarise(task, result),
+            "sorted": sorter and dict(sorted(sorter.counts.items())),
+            **about,
+            "skipped": [*about["skipped"], *damaged],
+            "trained_on": trained_on,
+            "device": predictor.forward.device,
+        },
+    )
 
 
 def _is_own_table(name: str | os.PathLike[str]) -> bool:

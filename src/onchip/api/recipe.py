@@ -1,11 +1,10 @@
 """`onchip.recipe`."""
 
-from typing import Any
-
 from onchip.recipes import load
+from onchip.results import RecipeResult
 
 
-def recipe(name: str | None = None) -> dict[str, Any]:
+def recipe(name: str | None = None) -> RecipeResult:
     """List the built-in recipes.
 
     Args:

@@ -2,13 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import jinja2
 
 from onchip.core.files import write_whole
 from onchip.reporting.notebook import REPORT, WithPage
 from onchip.reporting.page import report_page
+from onchip.results import ReportResult
 from onchip.runs.folder import RECORD, RunFolder, local_run
 from onchip.runtime.errors import InputError
 from onchip.storage.bucket import is_address
@@ -25,7 +26,7 @@ DAMAGED_FILE_ERRORS = (
 
 def report(
     run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None
-) -> dict[str, Any]:
+) -> ReportResult:
     """Write a run's report as one HTML file.
 
     Args:
@@ -61,7 +62,7 @@ def report(
         raise InputError(
             f"Cannot write {path}: {error.strerror}.", "Give --out a file that you can write."
         ) from None
-    return WithPage({"report": str(path), "status": record["status"]}, path)
+    return cast(ReportResult, WithPage({"report": str(path), "status": record["status"]}, path))
 
 
 def _run_folder(path: Path) -> RunFolder:

@@ -6,12 +6,11 @@ import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from onchip.config import PathLike
-from onchip.core import notes
 from onchip.core.files import cache_or_none, cache_root, write_whole
 from onchip.data.dataset import Dataset, is_labelled
 from onchip.data.examples import text_id
@@ -20,8 +19,10 @@ from onchip.data.seen import Seen
 from onchip.data.signatures import require_column
 from onchip.data.sources import open_data
 from onchip.hardware.select import check_device, select
+from onchip.results import ReviewResult
 from onchip.runs.model import ModelCard
 from onchip.runs.scores import score_line
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 from onchip.runtime.label_space import LabelSpace
 from onchip.storage.bucket import is_address
@@ -55,7 +56,7 @@ def review(
     precision: str = "auto",
     strict: bool = False,
     cache: PathLike | None = None,
-) -> dict[str, Any]:
+) -> ReviewResult:
     """Find likely wrong labels, outliers and near-duplicates, and write a page to decide on them.
 
     Args:
@@ -143,17 +144,20 @@ def review(
         earlier=earlier,
     )
     write_whole(page, content)
-    return {
-        "source": dataset.source,
-        "task": dataset.task,
-        "classes": space.names,
-        **scores,
-        **_lists(images, found, space),
-        "features": {"model": name, "cached": work.cached, "computed": work.computed},
-        "fixes": applied,
-        "skipped": [dataclasses.asdict(problem) for problem in skipped],
-        "page": str(page),
-    }
+    return cast(
+        ReviewResult,
+        {
+            "source": dataset.source,
+            "task": dataset.task,
+            "classes": space.names,
+            **scores,
+            **_lists(images, found, space),
+            "features": {"model": name, "cached": work.cached, "computed": work.computed},
+            "fixes": applied,
+            "skipped": [dataclasses.asdict(problem) for problem in skipped],
+            "page": str(page),
+        },
+    )
 
 
 def _page_path(out: PathLike | None) -> Path:

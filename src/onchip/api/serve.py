@@ -1,18 +1,16 @@
 """`onchip.serve`."""
 
-import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onchip.api.load import load
-from onchip.core.notes import printable
-from onchip.runtime.errors import require
-from onchip.runtime.extras import optional
+from onchip.runtime import serving
 
 if TYPE_CHECKING:
-    from onchip.serving.server import Server
+    from onchip.runtime.serving.server import Server
 
 
 def serve(
@@ -41,29 +39,17 @@ def serve(
         A dict with `url`, `task`, `classes` and `device`. The server runs until its `stop()`, the
         end of a `with` block on it, or Python's exit. Its `wait()` blocks until then.
     """
-    require(0 <= port < 2**16, "--port", port, "from 0 to 65535")
-    for library in ("fastapi", "uvicorn", "python_multipart"):
-        optional(library)
-    from onchip.serving.address import allowed_names, bind
-
-    names = allowed_names(host, [allow_host] if isinstance(allow_host, str) else allow_host)
-    with contextlib.ExitStack() as until_started:
-        listener = until_started.enter_context(bind(host, port))
-        predictor = load(
-            run,
-            device=device,
-            precision=precision,
-            model=model,
-            pixels=pixels,
-            model_classes=model_classes,
-            model_config=model_config,
-        )
-        from onchip.runtime.predictor import require_classes
-        from onchip.serving.server import Server
-
-        require_classes(predictor.label_space, run)
-        # Only the last part of the path, since anyone who can connect sees it.
-        name = Path(run).resolve().name if isinstance(run, str | os.PathLike) else "model"
-        server = Server(predictor, printable(name), listener, names)
-        until_started.pop_all()
-    return server
+    opener = functools.partial(
+        load,
+        run,
+        device=device,
+        precision=precision,
+        model=model,
+        pixels=pixels,
+        model_classes=model_classes,
+        model_config=model_config,
+    )
+    # Only the last part of the path, since anyone who can connect sees it.
+    name = Path(run).resolve().name if isinstance(run, str | os.PathLike) else "model"
+    hosts = [allow_host] if isinstance(allow_host, str) else allow_host
+    return serving.start(opener, name, host, port, hosts)

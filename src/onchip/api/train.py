@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from onchip.benchmarking.prices import Rental
 from onchip.config import PathLike, TrainConfig
-from onchip.core import allocator, notes
+from onchip.core import allocator
 from onchip.distributed import cluster, sync
 from onchip.distributed.cluster import ClusterSpec
 from onchip.distributed.group import ProcessGroup, joined_already
@@ -17,9 +17,11 @@ from onchip.hardware.select import check_device, select
 from onchip.hardware.target import Target
 from onchip.reporting.notebook import with_report
 from onchip.reporting.summary import describe_classes
+from onchip.results import TrainResult
 from onchip.runs.folder import Checkpoint
 from onchip.runs.record import RunRecord
 from onchip.runs.writer import RunWriter
+from onchip.runtime import notes
 from onchip.runtime.errors import HardwareError, Interrupted, require
 from onchip.training.callbacks import Callback, ProgressCallback
 from onchip.training.context import TrainContext
@@ -73,7 +75,7 @@ def train(
     unlabelled: Any = None,
     minutes: float | None = None,
     drop_classes: bool = False,
-) -> dict[str, Any]:
+) -> TrainResult:
     """Train a classifier, and record which hardware did the work.
 
     Args:
@@ -167,7 +169,7 @@ def train(
             target = target or _start_devices(config, group)
             _check_same_data(config, context, target, writer, earlier)
             notes.say(f"The run in {writer.location} has already finished.")
-            return with_report(writer, earlier)
+            return cast(TrainResult, with_report(writer, earlier))
         stack.enter_context(signals.installed())
         try:
             with signals.held():  # An import that is cut short looks like a broken install.
@@ -186,7 +188,7 @@ def train(
             "The model was kept. Run `onchip doctor` before you rely on this machine.",
             result=result,
         )
-    return result
+    return cast(TrainResult, result)
 
 
 def _start_devices(

@@ -14,8 +14,7 @@ from onchip.runs import formats
 from onchip.runs.folder import METRICS, RECORD, RunFolder, local_run
 from onchip.runs.record import MAIN_METRICS, Amount, Positive, checked_record
 from onchip.runs.scores import main_metric
-from onchip.runs.upgrade import NewerFormat
-from onchip.runtime.errors import InputError
+from onchip.runtime.errors import InputError, NewerFormat
 from onchip.training import receipt
 
 MAX_BYTES = 64 << 20

@@ -11,12 +11,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onchip.core import notes
 from onchip.core.text import decode_text
 from onchip.core.validation import from_dict
 from onchip.hardware import host
 from onchip.hardware.facts import Facts
 from onchip.hardware.probe import probe
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError, require, suggest
 
 FORMAT = 1

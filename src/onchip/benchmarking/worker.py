@@ -14,11 +14,11 @@ from typing import Any
 from onchip.benchmarking import trials
 from onchip.benchmarking.trials import TimeToAccuracy, TrialRequest
 from onchip.config import TrainConfig
-from onchip.core import notes
 from onchip.core.allocator import keep_large_blocks
 from onchip.core.clock import Clock
 from onchip.hardware.select import select
 from onchip.hardware.target import Target
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError, OnchipError
 from onchip.training.context import TrainContext
 

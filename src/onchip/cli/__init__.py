@@ -27,9 +27,9 @@ from onchip.cli import (
     train,
 )
 from onchip.core.allocator import keep_large_blocks
-from onchip.core.notes import say
 from onchip.core.shutdown import exit_now
 from onchip.runtime.errors import Interrupted, OnchipError
+from onchip.runtime.notes import say
 
 app = typer.Typer(
     help="Train image classifiers on a CPU, GPU or TPU, and prove which one did the work.",

@@ -7,17 +7,17 @@ import os
 import sys
 import textwrap
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from onchip.core.notes import printable, say
 from onchip.core.shutdown import reported_by
 from onchip.runtime.errors import InputError, OnchipError
+from onchip.runtime.notes import printable, say
 
-Result = dict[str, Any]
+Result = Mapping[Any, Any]
 BAD_PATH = (errno.EACCES, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
 
 DataArgument = Annotated[

@@ -8,18 +8,21 @@ import typer
 import onchip
 from onchip.cli import common
 from onchip.cli.common import Result, echo
+from onchip.core.text import first_few
 from onchip.runs.scores import format_score
 
 
 def export(
     run: common.RunArgument,
     to: Annotated[
-        Literal["onnx", "tflite", "keras", "h5"] | None,
-        typer.Option(help="The format. h5 also loads in Keras 2.", show_default=False),
+        Literal["onnx", "bundle", "tflite", "keras", "h5"] | None,
+        typer.Option(
+            help="A bundle also predicts and serves. h5 also loads in Keras 2.", show_default=False
+        ),
     ] = None,
     out: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Default: in the run's folder.", show_default=False),
+        typer.Option(metavar="PATH", help="Default: in the run's folder.", show_default=False),
     ] = None,
     any_size: Annotated[
         bool, typer.Option("--any-size", help="ONNX: resize and crop inside the file.")
@@ -33,22 +36,27 @@ def export(
             "--data",
             metavar="DATA",
             show_default=False,
-            help="For --int8: the data that the model was trained on.",
+            help="The data that the model was trained on, for the check and for --int8.",
         ),
     ] = None,
     max_loss: Annotated[
         float | None, common.option("POINTS", "For --int8: the score that may be lost. Default: 1.")
     ] = None,
     unknown: Annotated[
-        bool, typer.Option("--unknown", help="Add an output that flags unfamiliar images.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--unknown/--no-unknown",
+            help="Keep the features that flag unfamiliar images. Default: if the model has them.",
+            show_default=False,
+        ),
+    ] = None,
     pixels: common.PixelsOption = None,
     model_classes: common.ModelClassesOption = None,
     model_config: common.ModelConfigOption = None,
     as_json: common.JsonOption = False,
     debug: common.DebugOption = False,
 ) -> None:
-    """Write a model as ONNX, .tflite, .keras or .h5, checked in that runtime."""
+    """Write a model as ONNX, a bundle, .tflite, .keras or .h5, checked in that runtime."""
     common.run_command(
         lambda: onchip.export(
             run,
@@ -76,10 +84,24 @@ def _show(result: Result) -> None:
         f"Checked in {result['runtime']}{when}: the largest difference in an output is "
         f"{result['largest_difference']:.1e}."
     )
+    if result["agreement"]:
+        _show_agreement(result["agreement"])
     if "int8" in result:
         _show_int8(result)
     echo("\nTo use it:\n")
     echo(textwrap.indent(result["usage"], "    "))
+
+
+def _show_agreement(found: Result) -> None:
+    if found["count"]:
+        echo(
+            f"From file to answer, it agrees with `predict` on {found['same']} of {found['count']} "
+            f"real files. The largest difference is {found['largest_difference']:.1e}."
+        )
+    if found["differing"]:
+        echo(f"It differs on {first_few(found['differing'], 3)}.")
+    if found["refused"]:
+        echo(f"The code below refuses {first_few(found['refused'], 3)}. A bundle reads them.")
 
 
 def _show_int8(result: Result) -> None:

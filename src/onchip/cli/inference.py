@@ -139,7 +139,8 @@ def _show_confusion(names: list[str], matrix: list[list[int]]) -> None:
 def predict(
     run: common.RunArgument,
     images: Annotated[
-        list[str], typer.Argument(metavar="IMAGE|DATA", help="Files and folders, or one DATA.")
+        list[str],
+        typer.Argument(metavar="IMAGE|DATA", help="Files, folders and videos, or one DATA."),
     ],
     split: common.SplitOption = None,
     label: common.LabelOption = None,
@@ -148,6 +149,9 @@ def predict(
     group_by: common.GroupByOption = None,
     limit: Annotated[int | None, typer.Option(metavar="N", help="Only the first N images.")] = None,
     top: Annotated[int, typer.Option(metavar="N", help="List the N likeliest classes.")] = 1,
+    every: Annotated[
+        float | None, common.option("SECONDS", "Of a video, take one frame this often.")
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw a grid: .png, .jpg, .pdf or .svg.")
     ] = None,
@@ -167,6 +171,7 @@ def predict(
     debug: common.DebugOption = False,
 ) -> None:
     """Predict each image's class, labels or number."""
+    omitted = {} if as_json else {"probabilities": None}
     # Predictions wait in a file, so that memory does not grow with their number and stdout stays
     # empty if the command fails.
     with tempfile.TemporaryFile("w+", encoding="ascii") as spool:
@@ -181,10 +186,11 @@ def predict(
                 group_by=group_by,
                 limit=limit,
                 top=top,
+                every=every,
                 plot=plot,
                 csv=csv,
                 sort=sort,
-                on_prediction=lambda prediction: print(json.dumps(prediction), file=spool),
+                on_prediction=lambda found: print(json.dumps({**found, **omitted}), file=spool),
                 device=device,
                 devices=devices,
                 precision=precision,
@@ -220,7 +226,7 @@ def _show_predictions(result: Result, spool: IO[str], preview: bool) -> None:
     shown = itertools.islice(_read(spool), PREVIEW_ROWS if preview else None)
     while part := list(itertools.islice(shown, ROWS_PER_TABLE)):
         header = ("image", *_answer(part[0], result["decimals"]), "")
-        rows = ((p["path"], *_answer(p, result["decimals"]).values(), _remarks(p)) for p in part)
+        rows = ((_name(p), *_answer(p, result["decimals"]).values(), _remarks(p)) for p in part)
         echo_table(header, rows, left=len(header))
     if preview and count > PREVIEW_ROWS:
         echo(f"... and {count - PREVIEW_ROWS:,} more")
@@ -239,6 +245,11 @@ def _show_predictions(result: Result, spool: IO[str], preview: bool) -> None:
     if scores:
         which = f"{'other ' * bool(trained)}{scores['count']:,}"
         echo(f"On the {which} with labels: {score_line(scores)}.")
+
+
+def _name(prediction: Result) -> str:
+    when = f" at {prediction['time']:.3f} s" if "time" in prediction else ""
+    return prediction["path"] + when
 
 
 def _answer(prediction: Result, decimals: int | None) -> dict[str, str]:

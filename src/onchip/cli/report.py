@@ -11,8 +11,8 @@ import typer
 import onchip
 from onchip.cli import common
 from onchip.cli.common import echo
-from onchip.core.notes import say
 from onchip.runtime.errors import OnchipError
+from onchip.runtime.notes import say
 
 
 def report(

@@ -1,15 +1,13 @@
 """`onchip serve`."""
 
-import contextlib
-import signal
 from typing import Annotated, Any
 
 import typer
 
 import onchip
 from onchip.cli import common
-from onchip.core.notes import say
 from onchip.runtime.errors import OnchipError
+from onchip.runtime.notes import say
 
 
 def serve(
@@ -32,7 +30,7 @@ def serve(
     """Answer predictions over HTTP, with a page for trying the model, until Ctrl-C."""
 
     def start() -> Any:
-        server = onchip.serve(
+        return onchip.serve(
             run,
             host=host,
             port=port,
@@ -43,17 +41,14 @@ def serve(
             model_classes=model_classes,
             model_config=model_config,
         )
-        # In place before the URL is printed, after which a client may be waiting for an answer.
-        signal.signal(signal.SIGTERM, lambda number, frame: server.request_stop())
-        return server
 
     server: Any = common.run_command(
-        start, lambda result: print(result["url"], flush=True), as_json=as_json, debug=debug
+        start, lambda _: None, show_json=lambda _: None, as_json=as_json, debug=debug
     )
-    with server, contextlib.suppress(KeyboardInterrupt):
-        say("The model is ready. Ctrl-C stops the server.")
-        try:
-            server.wait()
-        except OnchipError as error:
-            say(f"{error.heading}: {error}")
-            raise typer.Exit(error.exit_status) from None
+    try:
+        server.run_until_signal(
+            lambda: common.print_json(server) if as_json else print(server["url"], flush=True)
+        )
+    except OnchipError as error:
+        say(f"{error.heading}: {error}")
+        raise typer.Exit(error.exit_status) from None

@@ -11,11 +11,11 @@ import filelock
 from onchip.cloud import gcloud
 from onchip.cloud.ledger import Ledger
 from onchip.cloud.vm import archive
-from onchip.core.notes import say, warn
 from onchip.runs import formats
 from onchip.runs.folder import MODEL, RECORD, RunFolder
 from onchip.runs.writer import CHECKPOINTS_KEPT, DEFAULT_PARENT, LOCK
 from onchip.runtime.errors import InputError, OnchipError
+from onchip.runtime.notes import say, warn
 
 
 def default_folder(arguments: tuple[str, ...]) -> Path:

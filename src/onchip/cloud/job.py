@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from onchip.cloud.vm import archive
-from onchip.core.notes import warn
 from onchip.data.dataset import Dataset
 from onchip.data.examples import Files
 from onchip.data.fixes import apply_fixes
@@ -20,6 +19,7 @@ from onchip.data.sources import builtin, open_data, open_unlabelled, tree
 from onchip.recipes import load
 from onchip.runs.folder import RunFolder
 from onchip.runtime.errors import InputError
+from onchip.runtime.notes import warn
 from onchip.storage.bucket import is_address
 
 MAX_BYTES = 40 * 10**9

@@ -10,8 +10,8 @@ from onchip.benchmarking import prices
 from onchip.cloud import gcloud, shutdown
 from onchip.cloud.gcloud import Address, GcloudError, Node
 from onchip.cloud.ledger import Acquired, Ledger, Limits
-from onchip.core.notes import say, warn
 from onchip.runtime.errors import HardwareError, InputError, suggest
+from onchip.runtime.notes import say, warn
 
 POLL_S = 10.0
 STATE_CHANGE_TIMEOUT_S = 1800.0

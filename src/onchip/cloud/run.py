@@ -17,10 +17,10 @@ from onchip.cloud.job import RemoteJob
 from onchip.cloud.ledger import RESERVE_S, Ledger, Limits
 from onchip.cloud.lifecycle import Result, Scope
 from onchip.cloud.session import Session
-from onchip.core.notes import say, warn
 from onchip.core.text import duration
 from onchip.runs.folder import RunFolder
 from onchip.runtime.errors import InputError, OnchipError
+from onchip.runtime.notes import say, warn
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from onchip.cloud.job import RemoteJob
 from onchip.cloud.ledger import RESERVE_S, SHUTDOWN_S, Ledger, Limits
 from onchip.cloud.vm import archive
 from onchip.cloud.workers import Reply, Uploads, Workers
-from onchip.core.notes import say, warn
 from onchip.runtime.errors import HardwareError, InputError, Interrupted, OnchipError
+from onchip.runtime.notes import say, warn
 
 MAX_RESTARTS = 3
 """In a row, without a new checkpoint."""

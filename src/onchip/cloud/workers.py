@@ -26,9 +26,9 @@ from onchip.cloud.ledger import Ledger
 from onchip.cloud.vm import archive
 from onchip.cloud.vm.agent import DOWNLOAD, REPLY_PREFIX
 from onchip.cloud.vm.boot import JOBS_FOLDER
-from onchip.core.notes import say
-from onchip.runs.upgrade import FORMAT
 from onchip.runtime.errors import OnchipError
+from onchip.runtime.notes import say
+from onchip.runtime.versions import FORMAT
 
 PACKAGE = Path(__file__).parents[1]
 PINNED = ("jax", "flax", "optax")

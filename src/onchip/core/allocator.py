@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from onchip.core import notes
+from onchip.runtime import notes
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8

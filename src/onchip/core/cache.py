@@ -17,9 +17,9 @@ from pathlib import Path
 import filelock
 import xxhash
 
-from onchip.core import notes
 from onchip.core.files import default_cache_dir
 from onchip.core.text import format_bytes
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 
 DEFAULT_LIMIT = "20GB"

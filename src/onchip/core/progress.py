@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from onchip.core import notes
+from onchip.runtime import notes
 
 QUIET_S = 1.0
 LINE_EVERY_S = 10.0

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from onchip.core.notes import say
 from onchip.runtime.errors import OnchipError
+from onchip.runtime.notes import say
 
 Reporter = Callable[[OnchipError], None]
 

@@ -54,6 +54,10 @@ def audit(dataset: Dataset, preprocess: Preprocess, group_by: str | None = None)
     for name, examples in dataset.splits.items():
         facts, unreadable = _facts(examples, preprocess)
         problems += [*unreadable, *blank_images(examples, facts)]
+        problems += [
+            Problem(examples.path(row), "several_frames", "only its first frame is used")
+            for row in np.flatnonzero(facts["more_frames"]).tolist()
+        ]
         whole = streamed_store(examples, preprocess, Skipped(0, strict=False, training=False))
         good = np.flatnonzero(facts["aspect"] > 0)
         stores[name] = dataclasses.replace(whole, identify=facts["id"].__getitem__).take(good)
@@ -67,7 +71,7 @@ def _facts(examples: Examples, preprocess: Preprocess) -> tuple[np.ndarray, list
     if not isinstance(examples, Arrays):
         return survey(examples, np.arange(len(examples)), preprocess)
     facts = np.ones(len(examples), fact_type(False))
-    facts["id"] = examples.ids
+    facts["id"], facts["more_frames"] = examples.ids, False
     return facts, []
 
 

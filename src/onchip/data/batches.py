@@ -1,11 +1,7 @@
 """Puts batches of examples on the devices, from background threads."""
 
-import collections
-import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,10 +10,6 @@ from onchip.data.store import Store
 from onchip.hardware.chips import memory_bytes
 from onchip.hardware.target import Target
 
-T = TypeVar("T")
-U = TypeVar("U")
-
-PREFETCH = 3
 RESIDENT_SHARE = 0.2
 """The largest share of a device's memory that one split may take."""
 
@@ -97,22 +89,3 @@ def to_host(tree: Any) -> Any:
     for leaf in jax.tree.leaves(tree):
         leaf.copy_to_host_async()
     return jax.tree.map(np.array, tree)
-
-
-@contextlib.contextmanager
-def prefetch(work: Callable[[T], U], items: Iterable[T]) -> Iterator[Iterator[Future[U]]]:
-    """Yield futures of `work` on each item in turn, with the next few always under way."""
-
-    def futures() -> Iterator[Future[U]]:
-        queue: collections.deque[Future[U]] = collections.deque()
-        for item in items:
-            queue.append(pool.submit(work, item))
-            if len(queue) > PREFETCH:
-                yield queue.popleft()
-        yield from queue
-
-    pool = ThreadPoolExecutor(2, thread_name_prefix="onchip-prefetch")
-    try:
-        yield futures()
-    finally:
-        pool.shutdown(cancel_futures=True)

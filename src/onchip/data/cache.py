@@ -23,16 +23,17 @@ import numpy as np
 import PIL
 import xxhash
 
-from onchip.core import cache, notes
+from onchip.core import cache
 from onchip.core.progress import progress
 from onchip.core.text import format_bytes
 from onchip.data.dataset import Problem
 from onchip.data.examples import Files, content_id, text_id
 from onchip.data.scan import OtherSizes, fact_type, scan
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 from onchip.runtime.preprocess import Preprocess
 
-FORMAT = 3
+FORMAT = 4
 SPARE_BYTES = 1_000_000_000
 
 

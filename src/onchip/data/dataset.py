@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.data.examples import Arrays, Examples
-from onchip.runtime import decode
+from onchip.runtime import decode, notes
 from onchip.runtime.classes import ImageClass, natural_key
 from onchip.runtime.errors import InputError
 from onchip.runtime.label_space import LabelSpace

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.text import FORMULA, first_few
 from onchip.data.dataset import Dataset
 from onchip.data.examples import Arrays, Examples, content_id, text_id
 from onchip.data.sources import layout, tree
 from onchip.data.sources.text import clean, read_text, rows_of
+from onchip.runtime import notes
 from onchip.runtime.decode import Unreadable
 from onchip.runtime.errors import InputError, suggest
 from onchip.runtime.label_space import LabelSpace, comparable

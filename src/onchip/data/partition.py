@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data import split
 from onchip.data.dataset import SPLITS
 from onchip.data.seen import Seen
 from onchip.data.signatures import NO_GROUPS, Signatures
 from onchip.data.store import Store
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 from onchip.runtime.label_space import LabelSpace
 

@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 import xxhash
 
-from onchip.core import notes
 from onchip.core.augmentation import Augmentation
 from onchip.core.files import cache_or_none
 from onchip.core.text import first_few
@@ -24,6 +23,7 @@ from onchip.data.signatures import NO_GROUPS, Signatures, require_column
 from onchip.data.skipped import Skipped
 from onchip.data.sources.values import with_task
 from onchip.data.store import BuiltStore, Store, build_store
+from onchip.runtime import notes
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError, require
 from onchip.runtime.label_space import LabelSpace

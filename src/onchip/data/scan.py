@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import datetime
 import functools
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,16 +14,13 @@ from onchip.data.dataset import Problem
 from onchip.data.examples import Arrays, Examples, Files, content_id
 from onchip.runtime import decode, formats
 from onchip.runtime.preprocess import Preprocess
-from onchip.runtime.threads import in_parallel
+from onchip.runtime.threads import in_parallel_if_slow
 
 THUMBNAIL_SIDE = 8
 THUMBNAIL_BYTES = 3 * THUMBNAIL_SIDE**2
 # A file this large takes longer to decode than five images take to resize.
 SLOW_FILE_BYTES = 1_000_000
 DECODING_RULES = "decoding", "value_range", "bands", "background"
-# Images that take under QUICK_S are mostly Python's work, which threads make twice as slow. In a
-# scan of MANY_IMAGES, one thread reads them for as long as they are that quick.
-MANY_IMAGES, QUICK_S, WARM_UP_S = 2000, 4e-4, 0.1
 # A picture is blank if no more than this share of it lies outside a range of so many levels.
 BLANK_SHARE, BLANK_LEVELS = 0.0005, 4
 
@@ -32,7 +28,8 @@ BLANK_SHARE, BLANK_LEVELS = 0.0005, 4
 def fact_type(thumbnails: bool) -> np.dtype:
     """What is known of an image once decoded. `aspect` is 0 if it could not be."""
     more = [("taken", "<i8"), ("thumbnail", "u1", (THUMBNAIL_BYTES,)), ("blank", "?")]
-    return np.dtype([("id", "<u8"), ("aspect", "<f4"), *(more if thumbnails else [])])
+    always = [("id", "<u8"), ("aspect", "<f4"), ("more_frames", "?")]
+    return np.dtype([*always, *(more if thumbnails else [])])
 
 
 class Scanned(NamedTuple):
@@ -70,21 +67,13 @@ def scan(
             problem = Problem(examples.path(row), "unreadable", str(why))
             return Scanned(np.zeros((), fact_type(thumbnails)).item(), None, problem)
 
-    done, quick = 0, len(rows) >= MANY_IMAGES
-    while quick and done < len(rows):
-        began, block = time.perf_counter(), rows[done : done + min(8 + done, 256)]
-        results = [one(row) for row in block.tolist()]
-        # The first block also pays for imports, so it gets some more time.
-        quick = time.perf_counter() - began < QUICK_S * len(block) + WARM_UP_S * (done == 0)
-        done += len(block)
-        yield from results
     size = int(np.prod(preprocess.shape))
-    yield from in_parallel(one, rows[done:], most=min(max(2**21 // size, 1), 64))
+    return in_parallel_if_slow(one, rows, most=min(max(2**21 // size, 1), 64))
 
 
 def _from_array(pixels: np.ndarray, preprocess: Preprocess) -> Scanned:
     image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-    facts = content_id(pixels.data), image.width / image.height
+    facts = content_id(pixels.data), image.width / image.height, False
     return Scanned(facts, decode.fit(image, preprocess))
 
 
@@ -105,7 +94,7 @@ def _from_file(
 
     sizes = others.sizes if others.of_all or len(content) >= SLOW_FILE_BYTES else ()
     resized = tuple(picture.fit(size) if serves(size) else None for size in sizes)
-    facts: tuple = content_id(content), picture.size[0] / picture.size[1]
+    facts: tuple = content_id(content), picture.size[0] / picture.size[1], picture.more_frames
     if thumbnails:
         # A split must not depend on the recipe, so a thumbnail's source has one scale for all.
         smallest = without_size(preprocess)

@@ -3,9 +3,10 @@
 import threading
 from collections.abc import Sequence
 
-from onchip.core import notes
 from onchip.data.dataset import Problem
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
+from onchip.runtime.images import warn_of_frames
 
 NAMED_AT_MOST = 20
 TOLERATED_COUNT, TOLERATED_SHARE = 10, 0.1
@@ -17,6 +18,7 @@ class Skipped:
         self.problems: list[Problem] = []
         self._total, self._strict, self._training = total, strict, training
         self._paths: set[str] = set()
+        self._cut: set[str] = set()
         self._lock = threading.Lock()
 
     def add(self, problems: Sequence[Problem], among: int | None = None) -> None:
@@ -33,6 +35,14 @@ class Skipped:
                 notes.warn(f"Left out {problem.path}: {problem.message}.")
             if before <= NAMED_AT_MOST < len(self.problems):
                 notes.warn(f"More files are left out; {SEE_ALL}")
+
+    def add_first_frames(self, paths: Sequence[str]) -> None:
+        """Name the new ones among these files, of which only the first frame is used."""
+        with self._lock:
+            before, new = len(self._cut), [path for path in paths if path not in self._cut]
+            self._cut.update(new)
+            if new and before < NAMED_AT_MOST:
+                warn_of_frames(new)
 
     def _refuse_too_many(self, among: int) -> None:
         count = len(self.problems)

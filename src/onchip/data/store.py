@@ -9,14 +9,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.progress import progress
 from onchip.data.cache import Cache, Cached, NoRoom
 from onchip.data.dataset import Problem, is_labelled
 from onchip.data.examples import Arrays, Examples, Files, content_id
 from onchip.data.scan import OtherSizes, fact_type, scan, without_size
 from onchip.data.skipped import Skipped
-from onchip.runtime import decode
+from onchip.runtime import decode, notes
 from onchip.runtime.preprocess import Preprocess
 from onchip.runtime.threads import in_parallel
 
@@ -117,6 +116,22 @@ def build_store(
     Returns:
         A store of the rows that could be read, their facts, and the problems of the others.
     """
+    built = _build(examples, rows, preprocess, cache, skipped, thumbnails, others)
+    if built.facts is not None:
+        cut = np.flatnonzero(built.facts["more_frames"]).tolist()
+        skipped.add_first_frames([built.store.path(row) for row in cut])
+    return built
+
+
+def _build(
+    examples: Examples,
+    rows: np.ndarray,
+    preprocess: Preprocess,
+    cache: Path | None,
+    skipped: Skipped,
+    thumbnails: bool,
+    others: OtherSizes,
+) -> BuiltStore:
     small = len(rows) * math.prod(preprocess.shape) <= MAX_MEMORY_BYTES
     if isinstance(examples, Arrays):
         if _has_input_shape(examples, preprocess):
@@ -248,6 +263,8 @@ def streamed_store(examples: Examples, preprocess: Preprocess, skipped: Skipped)
         pixels, facts, problems = _decoded(examples, rows, preprocess, show=False)
         with lock:
             seen[rows], known[rows] = True, facts["id"]
+        if (cut := facts["more_frames"]).any():
+            skipped.add_first_frames([examples.path(row) for row in rows[cut].tolist()])
         if problems:
             # A few bad files at the very start say little about the rest.
             skipped.add(problems, among=max(int(seen.sum()), min(len(seen), 1000)))

@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 
 from onchip._jax_compat import detect_cluster, jax_is_live
-from onchip.core.notes import say
 from onchip.core.shutdown import exit_now
 from onchip.hardware.diagnose import expected_platform, visible_gpus
 from onchip.hardware.facts import Facts
 from onchip.runtime.errors import HardwareError, InputError, Interrupted, require
+from onchip.runtime.notes import say
 
 JOIN_S = 300
 # Longer than onchip's own heartbeat timeout, because JAX aborts the process when this one runs out.

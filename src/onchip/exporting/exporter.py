@@ -6,13 +6,16 @@ from typing import Any
 from onchip.exporting import interface, litert, onnx, quantize, verify
 from onchip.models.loading import network_builder
 from onchip.ops.context import Compute
+from onchip.runs.formats import dump_json
 from onchip.runs.model import Model
+from onchip.runtime.onnx_file import DISTANCE, UNKNOWN
 
 
 @dataclasses.dataclass(frozen=True)
 class Export:
     content: bytes
     outputs: list[str]
+    runner: interface.Runner
     checks: dict[str, Any]
     """What was measured, as keys of the result of `onchip.export`."""
 
@@ -25,6 +28,7 @@ def export_model(
     any_size: bool,
     unknown: bool,
     int8: quantize.Quantization | None,
+    run: str | None,
 ) -> Export:
     """Make a checked file.
 
@@ -35,9 +39,10 @@ def export_model(
         any_size: Put the resizing inside an ONNX file.
         unknown: Add the outputs that tell unknown images.
         int8: What to quantise an ONNX or LiteRT file with, if it is to be quantised.
+        run: The checksum of the model's file, if it belongs to a run.
 
     Returns:
-        The file's content, the names of its outputs, and the results of the checks.
+        The file's content, its outputs' names, the file in its runtime, and the checks' results.
     """
     card, build = model.card, network_builder(model.card, module)
     network = build(Compute())
@@ -46,30 +51,32 @@ def export_model(
     metadata = interface.metadata(model, unknown)
     outputs = [
         card.label_space.output_name,
-        *(interface.UNKNOWN, interface.DISTANCE) * unknown,
+        *(UNKNOWN, DISTANCE) * unknown,
     ]
     if kind in ("keras", "h5"):
         from onchip.exporting import keras
 
-        content = (keras.to_keras if kind == "keras" else keras.to_h5)(model, metadata)
-        return Export(content, outputs, _check(model, reference, keras.load(content, f".{kind}")))
-    writer = onnx if kind == "onnx" else litert
-    function = interface.export_function(model, build(Compute(plain=True)), unknown)
+        write = keras.to_keras if kind == "keras" else keras.to_h5
+        runner = keras.load(content := write(model, dump_json(metadata, indent=None)), f".{kind}")
+        return Export(content, outputs, runner, _check(model, reference, runner))
+    writer, metadata = onnx if kind == "onnx" else litert, metadata | {"run": run}
+    function = interface.export_function(model, build(Compute(plain=True)), unknown, kind == "onnx")
     converted = writer.convert(model, function)
-    content = writer.add_metadata(converted, card, metadata)
-    checks = _check(model, reference, writer.load(content))
+    content = writer.add_metadata(converted, card, metadata | {"precision": "float32"})
+    checks = _check(model, reference, runner := writer.load(content))
     if int8:
+        metadata |= {"precision": "int8"}
         candidates = (
             dataclasses.replace(c, content=writer.add_metadata(c.content, card, metadata))
             for c in writer.int8_candidates(converted, int8)
         )
         content, measured = quantize.choose(int8, content, candidates, writer.load)
-        checks |= measured
+        checks, runner = checks | measured, writer.load(content)
     if any_size:
-        fixed_size = onnx.load(content)
         content, for_check = onnx.with_resizing(content, card)
-        verify.compare_resizing(card, fixed_size, onnx.load(for_check))
-    return Export(content, outputs, checks)
+        verify.compare_resizing(card, runner, onnx.load(for_check))
+        runner = onnx.load(content)
+    return Export(content, outputs, runner, checks)
 
 
 def _check(model: Model, reference: interface.Function, runner: interface.Runner) -> dict[str, Any]:

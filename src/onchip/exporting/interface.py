@@ -9,14 +9,15 @@ import numpy as np
 
 from onchip.data.augment import to_input
 from onchip.models.network import Network, to_logits
-from onchip.runs import formats
 from onchip.runs.model import Model, Variables
 from onchip.runtime.errors import InputError
 from onchip.runtime.label_space import LabelSpace
+from onchip.runtime.onnx_file import DISTANCE, FEATURES, UNKNOWN
 
-INPUT, UNKNOWN, DISTANCE = "pixels", "unknown", "distance"
 OUTPUT_SCOPE = "onchip_outputs"
 """The JAX name scope of all that follows the logits. It gets no integer arithmetic."""
+INNER_VALUES = (FEATURES,)
+"""An ONNX file computes these, but does not list them among its outputs."""
 
 Function = Callable[[Variables, jax.Array], dict[str, jax.Array]]
 T = TypeVar("T")
@@ -31,8 +32,13 @@ class Runner:
     runtime: str
 
 
-def export_function(model: Model, network: Network, with_unknown: bool) -> Function:
-    """What an export computes, from pixels between 0 and 255 to its outputs by name."""
+def export_function(
+    model: Model, network: Network, with_unknown: bool, inner: bool = False
+) -> Function:
+    """What an export computes, from pixels between 0 and 255 to its outputs by name.
+
+    With `inner`, they include the `INNER_VALUES` that `network` has.
+    """
     card, space, reference = model.card, model.card.label_space, model.reference
     if with_unknown and reference is None:
         raise InputError(
@@ -49,6 +55,8 @@ def export_function(model: Model, network: Network, with_unknown: bool) -> Funct
             if with_unknown and reference:
                 distance = reference.distances(extras["features"].astype(np.float32))
                 outputs |= {UNKNOWN: distance > reference.threshold, DISTANCE: distance}
+        if inner and "features" in extras:
+            outputs[FEATURES] = extras["features"].astype(np.float32)
         return outputs
 
     return function
@@ -62,12 +70,13 @@ def _activate(space: LabelSpace, logits: jax.Array) -> jax.Array:
 
 
 def in_order(outputs: Mapping[str, T]) -> dict[str, T]:
-    """The main output first, then `unknown`, then `distance`."""
-    return dict(sorted(outputs.items(), key=lambda pair: {UNKNOWN: 1, DISTANCE: 2}.get(pair[0], 0)))
+    """The main output first, then `unknown`, then `distance`, then the inner values."""
+    places = {name: place for place, name in enumerate((UNKNOWN, DISTANCE, *INNER_VALUES))}
+    return dict(sorted(outputs.items(), key=lambda pair: places.get(pair[0], -1)))
 
 
-def metadata(model: Model, with_unknown: bool) -> bytes:
-    """The JSON that an export stores."""
+def metadata(model: Model, with_unknown: bool) -> dict[str, Any]:
+    """What an export of any format stores as JSON."""
     card = model.card
     # The scaling of pixels is inside the export.
     preprocess = dataclasses.replace(card.preprocess, mean=(0.0,), std=(1.0,))
@@ -78,4 +87,4 @@ def metadata(model: Model, with_unknown: bool) -> bytes:
     }
     if with_unknown and model.reference:
         values["unknown_threshold"] = model.reference.threshold
-    return formats.dump_json(values, indent=None)
+    return values

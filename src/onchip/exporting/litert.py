@@ -5,7 +5,6 @@ import functools
 import io
 import re
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,12 +14,14 @@ import numpy as np
 from jax import lax
 
 from onchip.exporting import litert_converter, quantize
-from onchip.exporting.interface import INPUT, OUTPUT_SCOPE, Function, Runner, in_order
+from onchip.exporting.interface import OUTPUT_SCOPE, Function, Runner, in_order
+from onchip.exporting.litert_metadata import add_metadata as add_metadata
 from onchip.exporting.quantize import Candidate, Quantization
 from onchip.exporting.trace import Op, Program, Tensor, trace
-from onchip.runs.model import Model, ModelCard
+from onchip.runs.model import Model
 from onchip.runtime.errors import InputError
 from onchip.runtime.extras import optional
+from onchip.runtime.onnx_file import INPUT
 
 SIGNATURE = "serving_default"
 WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
@@ -53,7 +54,10 @@ def _replay(program: Program, pixels: jax.Array) -> list[jax.Array]:
         with jax.named_scope(OUTPUT_SCOPE if OUTPUT_SCOPE in op.scope else "model"):
             results = _run(op, [known[x] if isinstance(x, Tensor) else x for x in op.inputs])
         known |= zip(op.outputs, results, strict=True)
-    return [known[tensor] for tensor in in_order(program.outputs).values()]
+    # MediaPipe takes every output for a row of float scores.
+    outputs = (known[tensor] for tensor in in_order(program.outputs).values())
+    with jax.named_scope(OUTPUT_SCOPE):
+        return [x if x.ndim == 2 else x.astype(jnp.float32)[:, None] for x in outputs]
 
 
 def _run(op: Op, inputs: list[Any]) -> list[Any]:
@@ -145,17 +149,6 @@ def _large_layers(large: set[str], kinds: dict[str, str], quantizer: Any, dynami
         add(f"^{re.escape(name)};", kinds[name], 8)
 
 
-def add_metadata(content: bytes, card: ModelCard, metadata: bytes) -> bytes:
-    """Append a zip archive, which is where LiteRT's tools keep the files that go with a model."""
-    names = "".join(" ".join(c.name.splitlines()) + "\n" for c in card.classes)
-    file = io.BytesIO(content)
-    file.seek(0, io.SEEK_END)
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("labels.txt"), names)
-        archive.writestr(zipfile.ZipInfo("onchip.json"), metadata)
-    return file.getvalue()
-
-
 def load(content: bytes) -> Runner:
     litert = optional("ai_edge_litert")
     from ai_edge_litert.interpreter import Interpreter
@@ -171,6 +164,7 @@ def load(content: bytes) -> Runner:
 
     def run(pixels: np.ndarray) -> list[np.ndarray]:
         rows = [in_order(signature(**{INPUT: image[None]})).values() for image in pixels]
-        return [np.concatenate(output) for output in zip(*rows, strict=True)]
+        main, *others = (np.concatenate(output) for output in zip(*rows, strict=True))
+        return [main, *(output[:, 0] for output in others)]
 
     return Runner(run, f"LiteRT {litert.__version__}")

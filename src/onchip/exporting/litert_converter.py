@@ -15,8 +15,8 @@ import xxhash
 
 from onchip.core import cache
 from onchip.core.files import cache_dir
-from onchip.core.notes import say
 from onchip.runtime.errors import InputError
+from onchip.runtime.notes import say
 
 REQUIREMENT = "litert-converter==0.5.0"
 VARIABLE = "ONCHIP_LITERT_PYTHON"

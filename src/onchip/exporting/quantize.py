@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from onchip.core.notes import note, say
 from onchip.core.progress import progress
 from onchip.data.skipped import Skipped
 from onchip.data.store import Store, streamed_store
@@ -21,6 +20,7 @@ from onchip.exporting.interface import Runner
 from onchip.inference.selection import Selection
 from onchip.runs.model import ModelCard
 from onchip.runtime.errors import InputError, OnchipError
+from onchip.runtime.notes import note, say
 from onchip.tasks import EvalResult, Outputs, task_of
 
 CALIBRATION_IMAGES, TRIAL_IMAGES, MIN_IMAGES = 64, 24, 4

@@ -4,6 +4,7 @@ import math
 
 from onchip.exporting.reading import reading
 from onchip.runs.model import ModelCard
+from onchip.runtime.onnx_file import UNKNOWN
 
 KERAS = "keras, numpy as np  # Without TensorFlow, set KERAS_BACKEND=jax."
 FROM_ZIP = 'with zipfile.ZipFile({path}) as file:\n    about = json.loads(file.read("onchip.json"))'
@@ -37,11 +38,23 @@ ANSWER = {
 WITH_OFFSET = 'print(classes[0], about["value_offset"] + float(value_minus_mean[0]))'
 
 
+UNKNOWN_ANSWER = """\
+if unknown:
+    print("Unknown: this image is unlike the training images.")"""
+BUNDLE = """\
+import sys
+sys.path.insert(0, {folder})
+import onchip_runtime
+model = onchip_runtime.load({folder})
+print(model.predict("image.jpg")[0])"""
+
+
 def usage(card: ModelCard, kind: str, path: str, outputs: list[str], any_size: bool) -> str:
     """The code for a file of the format `kind`, whose outputs have the names `outputs`."""
+    if kind == "bundle":
+        return BUNDLE.format(folder=ascii(path))
     imports, *opening = (line.format(path=ascii(path)) for line in OPENING[kind])
-    mode = "L" if card.preprocess.channels == 1 and not any_size else "RGB"
-    image_imports, read_image = reading(card.preprocess, mode)
+    image_imports, to_pixels = preparing(card, any_size)
     one_column = card.head == "sigmoid" and kind in ("keras", "h5")
     answer = WITH_OFFSET if card.label_space.offset else ANSWER[card.task]
     lines = [
@@ -49,21 +62,31 @@ def usage(card: ModelCard, kind: str, path: str, outputs: list[str], any_size: b
         image_imports,
         *opening,
         'classes = [c["name"] for c in about["classes"]]',
-        read_image,
-        *(["pixels = np.asarray(image)[None]"] if any_size else _resizing(card)),
+        'path = "image.jpg"',
+        to_pixels,
         *_running(kind, outputs),
+        *[UNKNOWN_ANSWER] * (UNKNOWN in outputs),
         "print(classes[int(probabilities[0] > 0.5)])" if one_column else answer,
     ]
     return "\n".join(lines)
 
 
+def preparing(card: ModelCard, any_size: bool) -> tuple[str, str]:
+    """The imports but NumPy's, and the statements that read the file `path` into `pixels`."""
+    mode = "L" if card.preprocess.channels == 1 and not any_size else "RGB"
+    imports, read_image = reading(card.preprocess, mode)
+    fitting = ["pixels = np.asarray(image)[None]"] if any_size else _resizing(card)
+    return imports, "\n".join([read_image, *fitting])
+
+
 def _running(kind: str, outputs: list[str]) -> list[str]:
     if kind in ("keras", "h5"):
         return [f"{outputs[0]} = model.predict(pixels)[0]"]
-    call = 'model.run(None, {"pixels": pixels})' if kind == "onnx" else "model(pixels=pixels)"
-    keys = range(len(outputs)) if kind == "onnx" else [f'"{name}"' for name in outputs]
-    picks = (f"{name} = outputs[{key}][0]" for name, key in zip(outputs, keys, strict=True))
-    return [f"outputs = {call}", *picks]
+    if kind == "onnx":
+        picks = (f"{name} = outputs[{place}][0]" for place, name in enumerate(outputs))
+        return ['outputs = model.run(None, {"pixels": pixels})', *picks]
+    picks = (f'{n} = outputs["{n}"][0{", 0" * bool(place)}]' for place, n in enumerate(outputs))
+    return ["outputs = model(pixels=pixels)", *picks]
 
 
 def _resizing(card: ModelCard) -> list[str]:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-from onchip.core.notes import note
 from onchip.data.dataset import Dataset
 from onchip.data.decoding import choose_decoding
 from onchip.features.parts import with_all_parts
@@ -12,6 +11,7 @@ from onchip.models.registry import ARCHITECTURES
 from onchip.recipes import load, resolve
 from onchip.recipes.recipe import Input
 from onchip.runtime.errors import InputError
+from onchip.runtime.notes import note
 
 RECIPE = "finetune"
 

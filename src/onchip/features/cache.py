@@ -14,10 +14,10 @@ import numpy as np
 import xxhash
 
 from onchip.core import cache as cache_entries
-from onchip.core import notes
 from onchip.core.files import replacing
 from onchip.core.progress import progress
 from onchip.data.store import Store
+from onchip.runtime import notes
 
 FOLDER = "features-v1"
 CHUNK_SECONDS = 20.0

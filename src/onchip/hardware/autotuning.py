@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from onchip.core import notes
 from onchip.hardware import chips
 from onchip.hardware.target import Target
+from onchip.runtime import notes
 
 LEVEL = "xla_gpu_autotune_level"
 # By default XLA compiles and verifies many candidates for each matrix product and fusion: over a

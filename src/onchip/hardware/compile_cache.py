@@ -11,10 +11,11 @@ import xxhash
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from onchip import _jax_compat
-from onchip.core import cache, notes
+from onchip.core import cache
 from onchip.core.files import cache_dir
 from onchip.hardware import host
 from onchip.hardware.target import Platform
+from onchip.runtime import notes
 
 FORMAT = 2
 # Every command uses this entry, so the cache's own eviction never removes it.

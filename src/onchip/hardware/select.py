@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, get_args
 
 from onchip._jax_compat import jax_is_live
-from onchip.core import notes
 from onchip.hardware import chips
 from onchip.hardware.diagnose import (
     diagnose,
@@ -22,6 +21,7 @@ from onchip.hardware.fork import refuse_forked_child
 from onchip.hardware.host import cpu_flags
 from onchip.hardware.probe import probe
 from onchip.hardware.target import Platform, Precision, Target
+from onchip.runtime import notes
 from onchip.runtime.errors import HardwareError, InputError, suggest
 
 if TYPE_CHECKING:

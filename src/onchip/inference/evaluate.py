@@ -17,6 +17,7 @@ from onchip.hardware.target import Target
 from onchip.models.network import Network, to_logits
 from onchip.runs.model import Variables
 from onchip.runtime.preprocess import Preprocess
+from onchip.runtime.threads import prefetch
 from onchip.tasks import Outputs
 
 # Input values in one device's batch: enough to keep it busy, few enough for a CPU's caches.
@@ -121,7 +122,7 @@ class Evaluator:
             padded = np.pad(rows, (0, self.batch_size - len(rows)), mode="edge")
             return rows, batches.put_batch(source, padded, self.target)
 
-        with batches.prefetch(put, range(0, len(source), self.batch_size)) as futures:
+        with prefetch(put, range(0, len(source), self.batch_size)) as futures:
             for future in futures:
                 yield future.result()
 

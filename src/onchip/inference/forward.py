@@ -72,6 +72,10 @@ class JaxForward:
             return parts[0]
         return jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
 
+    def batch_size_for(self, images: int) -> int:
+        """A power of two a device, no larger than this many `images` need."""
+        return batch_size_for(images, self.card.preprocess.shape, self.target)
+
     def start(self, pixels: np.ndarray, size: int) -> ModelOutputs:
         """Start on one batch, padded to `size`, without waiting for the devices."""
         # One flat row an image: a TPU would pad an image's small last axes many times over.

@@ -1,7 +1,9 @@
 """Shows the images that a program holds as a data set, for `predict` and `eval`."""
 
+import contextlib
 import dataclasses
 import io
+from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -16,6 +18,28 @@ from onchip.runtime.label_space import LabelSpace
 
 PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 TIFF_MODES = ("I", "I;16L", "F", "CMYK")
+
+
+def listed(images: Any) -> Any:
+    """An iterable of images as a list, and any other DATA as it is."""
+    if getattr(images, "ndim", 0) == 1 and np.asarray(images).dtype.kind in "OU":
+        return list(images)
+    plain = str | list | tuple | Mapping | Image.Image | ENCODED
+    if (
+        isinstance(images, plain)
+        or hasattr(images, "__array__")
+        or not isinstance(images, Iterable)
+    ):
+        return images
+    # An iterator may put its next image into the same array.
+    return [_unchanging(image) for image in images]
+
+
+def _unchanging(image: Any) -> Any:
+    if isinstance(image, Image.Image):
+        with contextlib.suppress(decode.Unreadable):  # It is reported when it is read.
+            return _encoded(image, "the image")
+    return image.copy() if isinstance(image, np.ndarray | bytearray) else image
 
 
 def as_dataset(data: Any) -> Dataset | None:
@@ -47,19 +71,23 @@ class _MemoryFolder(Folder):
         return path_of(self.images[index]) or f"images/{index}"
 
     def read(self, index: int) -> bytes:
-        image = opened(self.images[index], self.path(index), decode.ANY_MODEL)
-        if isinstance(image, bytes):
-            return image
-        assert isinstance(image, Image.Image)
-        (exif := Image.Exif())[ExifTags.Base.Orientation] = formats.orientation(image)
-        if image.mode not in PNG_MODES + TIFF_MODES:
-            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        kind = "PNG" if image.mode in PNG_MODES else "TIFF"
-        image.save(buffer := io.BytesIO(), kind, compress_level=0, exif=exif)
-        return buffer.getvalue()
+        return _encoded(self.images[index], self.path(index))
 
     def open(self, index: int) -> IO[bytes]:
         return io.BytesIO(self.read(index))
 
     def stamp(self, index: int) -> tuple[int, int]:
         return 0, 0
+
+
+def _encoded(given: Any, name: str) -> bytes:
+    image = opened(given, name, decode.ANY_MODEL)
+    if isinstance(image, bytes):
+        return image
+    assert isinstance(image, Image.Image)
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = formats.orientation(image)
+    if image.mode not in PNG_MODES + TIFF_MODES:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    kind = "PNG" if image.mode in PNG_MODES else "TIFF"
+    image.save(buffer := io.BytesIO(), kind, compress_level=0, exif=exif)
+    return buffer.getvalue()

@@ -7,8 +7,9 @@ import re
 import shutil
 import tempfile
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -18,8 +19,9 @@ from onchip.data.examples import Arrays, Examples, content_id
 from onchip.data.sources.layout import SORTED_LIST
 from onchip.runtime import decode
 from onchip.runtime.errors import OnchipError
+from onchip.runtime.images import Input
 from onchip.runtime.label_space import LabelSpace
-from onchip.runtime.predictor import Prediction
+from onchip.runtime.prediction import Prediction
 
 UNKNOWN_FOLDER = "unknown"
 LIST_HEADING = "# A model sorted these images. Delete this file once you have checked them.\n"
@@ -51,13 +53,15 @@ class CsvWriter:
         path: The table.
         space: The model's labels, which decide the columns.
         top: How many classes each prediction's `top` has, if the user asked for more than one.
+        times: Whether to end with a column for the times of videos' frames.
     """
 
-    def __init__(self, path: Path, space: LabelSpace, top: int) -> None:
+    def __init__(self, path: Path, space: LabelSpace, top: int, times: bool) -> None:
         self.path, self._space, self._ascii = path, space, True
+        self._last = ["time"] * times
         self._ranks = range(1, top + 1) if top > 1 else range(0)
         ranked = [f"{key}_{rank}" for rank in self._ranks for key in ("label", "confidence")]
-        self._header = ["path", *space.columns, "unknown", *ranked]
+        self._header = ["path", *space.columns, "unknown", *ranked, *self._last]
         with writing(path):
             self._rows = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115
 
@@ -79,11 +83,12 @@ class CsvWriter:
         with contextlib.suppress(OSError):  # It flushes rows that are no longer needed.
             self._rows.close()
 
-    def _cells(self, prediction: Prediction) -> list[str]:
+    def _cells(self, prediction: Mapping[str, Any]) -> list[Any]:
         top = prediction["top"][: len(self._ranks)]
         ranked = [entry[key] for entry in top for key in ("label", "confidence")]
-        cells = [prediction["path"], *self._space.cells(prediction), prediction["unknown"], *ranked]
-        return cells + [None] * (len(self._header) - len(cells))
+        ranked += [None] * (2 * len(self._ranks) - len(ranked))
+        answer, last = self._space.cells(prediction), map(prediction.get, self._last)
+        return [prediction["path"], *answer, prediction["unknown"], *ranked, *last]
 
 
 class Sorter:
@@ -105,8 +110,7 @@ class Sorter:
             self._folder_for(label.name)
         self._unknown = self._unused(UNKNOWN_FOLDER)
 
-    def add(self, prediction: Prediction, examples: Examples, row: int) -> None:
-        name, content = _as_file(examples, row)
+    def add(self, prediction: Prediction, name: str, content: bytes) -> None:
         folders = [self._folder_for(label) for label in self._space.folders(prediction)]
         for folder in [self._unknown] if prediction["unknown"] else folders:
             with writing(self.root / folder / name):
@@ -140,7 +144,14 @@ def safe_name(text: str) -> str:
     return UNSAFE.sub("_", encoded[:MAX_NAME_BYTES].decode("utf-8", "ignore")) or "_"
 
 
-def _as_file(examples: Examples, row: int) -> tuple[str, bytes]:
+def frame_as_file(image: Input) -> tuple[str, bytes]:
+    """The name and the bytes of a JPEG file of a video's frame."""
+    assert image.frame and image.path
+    image.frame.convert("RGB").save(buffer := io.BytesIO(), "JPEG", quality=95)
+    return f"{safe_name(Path(image.path).stem)}-{image.time:09.3f}s.jpg", buffer.getvalue()
+
+
+def as_file(examples: Examples, row: int) -> tuple[str, bytes]:
     """An image's file name and bytes. One from an array becomes a PNG."""
     if isinstance(examples, Arrays):
         pixels, buffer = examples.pixels[row], io.BytesIO()

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from onchip.core.notes import note
-from onchip.inference.forward import JaxForward
 from onchip.inference.selection import Batch, Selection
+from onchip.runtime.forward import Forward
 from onchip.runtime.labels import has_label
+from onchip.runtime.notes import note
 from onchip.tasks import EvalResult, Outputs, Task, task_of
 
 
@@ -35,10 +35,10 @@ def summarise(task: Task, result: EvalResult) -> dict[str, Any]:
 
 
 def compare_devices(
-    selection: Selection, ours: JaxForward, batches: list[Batch], theirs: JaxForward
+    selection: Selection, ours: Forward, batches: list[Batch], theirs: Forward
 ) -> dict[str, Any]:
     """Run `theirs` on the same images, and report where it differs from `batches` of `ours`."""
-    task, space = task_of(ours.card), ours.card.label_space
+    task, space = task_of(selection.model.card), selection.model.card.label_space
     other = [batch._replace(pixels=None) for batch in selection.run(theirs)]
     if theirs.device == ours.device:
         note("--against names the device that was used anyway, so it is compared with itself.")
@@ -46,7 +46,7 @@ def compare_devices(
     here, there = (np.concatenate([b.outputs.logits for b in side]) for side in (batches, other))
     differing = []
     for row, a, b in zip(rows, space.answers(here), space.answers(there), strict=True):
-        if space.decision(a) != space.decision(b):
+        if not space.same_decision(a, b):
             shown = [key for key in space.columns if key in a and key != "id"]
             differing.append(
                 {"path": selection.store.path(row)}

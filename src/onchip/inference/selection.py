@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onchip.core.files import cache_or_none, cache_root
-from onchip.core.notes import note, warn
 from onchip.core.progress import progress
 from onchip.core.text import first_few
-from onchip.data.batches import prefetch
 from onchip.data.dataset import SPLITS, Dataset, Problem, is_labelled
 from onchip.data.decoding import parse_bands
 from onchip.data.examples import Files
@@ -24,19 +22,19 @@ from onchip.data.signatures import NO_GROUPS, Signatures, require_column, with_t
 from onchip.data.skipped import Skipped
 from onchip.data.sources import open_data
 from onchip.data.store import BuiltStore, Rows, Store, build_store, streamed_store
-from onchip.inference.evaluate import batch_size_for
-from onchip.inference.forward import JaxForward
 from onchip.inference.images import as_dataset
-from onchip.models.keras.assume import KerasHints
-from onchip.models.loading import load_model
+from onchip.inference.source import ModelSource
 from onchip.runs.model import Model, ModelCard
 from onchip.runs.out_of_fold import OutOfFold
 from onchip.runtime.errors import InputError
-from onchip.runtime.forward import ModelOutputs
+from onchip.runtime.forward import Forward, ModelOutputs
 from onchip.runtime.label_space import LabelSpace
 from onchip.runtime.labels import has_label
-from onchip.runtime.predictor import Prediction, Predictor, require_classes
+from onchip.runtime.notes import note, warn
+from onchip.runtime.prediction import Prediction
+from onchip.runtime.predictor import Predictor, require_classes
 from onchip.runtime.preprocess import Preprocess
+from onchip.runtime.threads import prefetch
 
 
 class Batch(NamedTuple):
@@ -71,12 +69,12 @@ class Selection:
     skipped: list[Problem]
     """Grows while the images are read."""
 
-    def run(self, forward: JaxForward, limit: int | None = None) -> Iterator[Batch]:
+    def run(self, forward: Forward, limit: int | None = None) -> Iterator[Batch]:
         """Yield outputs for the first `limit` readable images, holding only a few batches."""
         wanted = min(limit or len(self.store), len(self.store))
-        size = batch_size_for(wanted, self.store.shape, forward.target)
+        size = forward.batch_size_for(wanted)
         # One batch stays under way on the devices while the caller handles the previous one.
-        running: collections.deque[tuple[np.ndarray, np.ndarray, ModelOutputs]]
+        running: collections.deque[tuple[np.ndarray, np.ndarray, Any]]
         running = collections.deque()
         with progress("Running the model", wanted) as advance:
             for rows, pixels in self._readable(wanted, size):
@@ -97,15 +95,13 @@ class Selection:
                 entry["truth"] = self.dataset.classes[label].name  # A class that the model lacks.
         return entries
 
-    def summary(self, forward: JaxForward, trained_on: int) -> dict[str, Any]:
-        """The keys that the results of `eval` and `predict` share."""
+    def summary(self) -> dict[str, Any]:
+        """The keys about the images that the results of `eval` and `predict` share."""
         return {
             "task": self.model.card.task,
             "split": self.split,
-            "trained_on": trained_on,
             "unknown_classes": self.unknown_classes,
             "skipped": [dataclasses.asdict(problem) for problem in self.skipped],
-            "device": forward.device,
         }
 
     def _readable(self, wanted: int, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -127,7 +123,7 @@ class Selection:
             start = end
 
     def _finish(
-        self, forward: JaxForward, rows: np.ndarray, pixels: np.ndarray, started: ModelOutputs
+        self, forward: Forward, rows: np.ndarray, pixels: np.ndarray, started: Any
     ) -> Batch:
         images, trained = self.store.take(rows), np.zeros(len(rows), bool)
         if len(self.seen_ids):
@@ -138,7 +134,7 @@ class Selection:
 
 
 def select_images(
-    run: Any,
+    source: ModelSource,
     data: Any,
     *,
     scoring: bool,
@@ -147,7 +143,6 @@ def select_images(
     label: str | None,
     strict: bool,
     cache: str | os.PathLike[str] | None,
-    hints: KerasHints,
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     group_by: str | None = None,
@@ -156,7 +151,7 @@ def select_images(
     """Load a model, and index the images to run it on.
 
     Args:
-        run: RUN, as the user gave it.
+        source: RUN, as the user gave it.
         data: DATA, or a list of images.
         scoring: Whether labels are required, and the images that the model has seen left out.
             If not, files are decoded as they are needed, since each is needed only once.
@@ -165,7 +160,6 @@ def select_images(
         label: The column of labels. By default the run's, if the data has it.
         strict: Refuse unreadable files.
         cache: The cache folder, or "off".
-        hints: What the user said of a Keras file.
         encoding: Of the data's text files. By default the run's.
         bands: As for `train`, like `group_by`. By default the run's.
         limit: How many of the images will be run, if not all.
@@ -190,25 +184,27 @@ def select_images(
         )
 
     # A fault in RUN is found before the data is fetched, unless a Keras file needs its classes.
-    hints = dataclasses.replace(
-        hints,
-        data=lambda: dataset_for("single", None, None),
+    model, run = source.load(
+        lambda: dataset_for("single", None, None),
         data_classes=classes,
         purpose="score" if scoring else "run",
     )
-    loaded = load_model(run, hints)
-    card = loaded.model.card
-    if bands is not None:
-        preprocess = dataclasses.replace(card.preprocess, bands=parse_bands(bands))
-        card = dataclasses.replace(card, preprocess=preprocess)
-    require_classes(card.label_space, run)
-    remembered = Remembered.of(loaded.run, card.classes)
+    card = with_bands(model, bands).card
+    require_classes(card.label_space, source.run)
+    if scoring and source.export and not run:
+        note(
+            f"{source.run} is not in its run's folder, so the images that it was trained on are "
+            "not known, and none are left out."
+        )
+    remembered = Remembered.of(run, card.classes)
     dataset = remembered.name_classes(dataset_for(card.task, remembered.label, remembered.encoding))
     if remembered.fixes:
         dataset = apply_stored_fixes(dataset, remembered.fixes, drop=scoring)
     require_column(dataset, group_by)
-    stored = loaded.run.splits() if loaded.run else {}
-    out_of_fold = OutOfFold.of_run(loaded.run) if scoring and split != "train" else None
+    stored = run.splits() if run else {}
+    # An export is scored on its own answers, which quantising may have changed.
+    held_out = scoring and split != "train"
+    out_of_fold = OutOfFold.of_run(run) if held_out and not source.export else None
     if out_of_fold:
         stored["val"] = out_of_fold.ids
     found = _split_to_read(dataset, split, scoring, split in stored)
@@ -224,7 +220,7 @@ def select_images(
         )
         skipped.add(built.problems)
     name, rows = _rows_of_split(built.store, found, split, stored)
-    store, seen = built.store.take(rows), Seen.of_run(loaded.run) if loaded.run else Seen()
+    store, seen = built.store.take(rows), Seen.of_run(run) if run else Seen()
     seen_ids, group_by = seen.ids, group_by or remembered.group_by
     if stored and group_by != NO_GROUPS and has_label(store.labels[:limit]).any():
         facts = None if built.facts is None else built.facts[rows]
@@ -235,11 +231,11 @@ def select_images(
     if out_of_fold and (own := np.isin(store.ids(), out_of_fold.ids)).any():
         note(f"{own.sum():,} of these are training images, whose cross-validated answers count.")
         name, seen_ids = "val", np.setdiff1d(seen_ids, out_of_fold.ids)
-    if scoring and split != "train":
+    if held_out:
         name, store = _without_seen(store, name, split, seen_ids, stored)
     positions = dataset.match(card.classes)
     return Selection(
-        model=dataclasses.replace(loaded.model, card=card),
+        model=dataclasses.replace(model, card=card),
         dataset=dataset,
         split=name,
         store=store,
@@ -249,6 +245,14 @@ def select_images(
         out_of_fold=out_of_fold,
         skipped=skipped.problems,
     )
+
+
+def with_bands(model: Model, bands: str | Sequence[int] | None) -> Model:
+    """`model`, reading these `bands` if any are given."""
+    if bands is None:
+        return model
+    preprocess = dataclasses.replace(model.card.preprocess, bands=parse_bands(bands))
+    return dataclasses.replace(model, card=dataclasses.replace(model.card, preprocess=preprocess))
 
 
 def _without_labels(dataset: Dataset, task: Any) -> Dataset:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data.groups import find_groups
 from onchip.data.signatures import Signatures
@@ -19,6 +18,7 @@ from onchip.features.linear import HeadLoss
 from onchip.features.suspects import Suspects, find_suspects
 from onchip.labelling.images import Images
 from onchip.recipes import load
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 from onchip.tasks import Task
 

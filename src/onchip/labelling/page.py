@@ -10,7 +10,6 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from onchip.core import notes
 from onchip.core.text import FORMULA
 from onchip.data.examples import Arrays
 from onchip.data.fixes import COLUMNS
@@ -19,7 +18,7 @@ from onchip.labelling.findings import Findings
 from onchip.labelling.images import Images
 from onchip.reporting.html import UNSHOWABLE
 from onchip.reporting.pictures import data_url, thumbnail
-from onchip.runtime import decode
+from onchip.runtime import decode, notes
 from onchip.runtime.label_space import LabelSpace
 from onchip.runtime.threads import in_parallel
 

@@ -174,7 +174,10 @@ def _open_own(name: str | os.PathLike[str], path: Path, revision: str | None) ->
         return LoadedModel(RunFolder(path).model(), RunFolder(path))
     if path.is_file():
         if path.suffix.lower() == ".onnx":
-            raise InputError("onchip writes ONNX but does not read it.", "Give the run's folder.")
+            raise InputError(
+                "An ONNX file can only be used to predict, evaluate and serve.",
+                "Give the run's folder.",
+            )
         return LoadedModel(read_model(path))
     from onchip.models.pretrained import ModelFiles, is_pretrained, load_pretrained
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from onchip.config import TrainConfig
-from onchip.core import notes
 from onchip.core.files import cache_or_none
 from onchip.data.prepare import decoded_again
 from onchip.data.seen import Seen
@@ -27,6 +26,7 @@ from onchip.pipeline.init_model import starting_model
 from onchip.pipeline.setup import RunSetup
 from onchip.recipes.recipe import ModelChoice
 from onchip.runs.model import ModelCard
+from onchip.runtime import notes
 from onchip.training.context import TrainContext
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from onchip.core import notes
 from onchip.data.batches import to_device
 from onchip.distributed.sync import broadcast_start
 from onchip.features.choice import ChosenHead
@@ -19,6 +18,7 @@ from onchip.pipeline.setup import RunSetup
 from onchip.recipes.recipe import HeadPhase, Loss
 from onchip.runs.model import Model, ModelCard, Variables
 from onchip.runs.out_of_fold import OutOfFold
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 from onchip.tasks import Outputs
 from onchip.training.context import TrainContext

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 
 from onchip.config import IN_MEMORY, TrainConfig
-from onchip.core.notes import warn
 from onchip.core.text import first_few
 from onchip.core.validation import from_dict
 from onchip.data.dataset import Dataset
@@ -17,6 +16,7 @@ from onchip.recipes.recipe import Recipe
 from onchip.runs.model import Model, ModelCard
 from onchip.runs.record import RunRecord
 from onchip.runtime.errors import InputError, suggest
+from onchip.runtime.notes import warn
 from onchip.runtime.preprocess import Preprocess
 from onchip.tasks import task_of
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.data.batches import to_device, to_host
 from onchip.data.skipped import Skipped
 from onchip.data.store import Store, build_store
@@ -16,6 +15,7 @@ from onchip.pipeline.teacher import TeacherOutputs, ask_teacher
 from onchip.recipes.recipe import HeadPhase
 from onchip.runs.folder import Checkpoint
 from onchip.runs.model import ModelCard, Variables
+from onchip.runtime import notes
 from onchip.tasks import Outputs
 from onchip.tasks.base import join
 from onchip.training import checkpoint

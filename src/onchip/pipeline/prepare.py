@@ -10,7 +10,6 @@ import numpy as np
 
 from onchip.config import IN_MEMORY, TrainConfig
 from onchip.core.files import cache_or_none
-from onchip.core.notes import note, say
 from onchip.core.validation import from_dict
 from onchip.data.dataset import Dataset, is_labelled
 from onchip.data.decoding import choose_decoding
@@ -39,6 +38,7 @@ from onchip.runs.out_of_fold import OutOfFold
 from onchip.runs.record import RunRecord
 from onchip.runtime.classes import TaskName
 from onchip.runtime.errors import InputError
+from onchip.runtime.notes import note, say
 from onchip.runtime.preprocess import Preprocess
 from onchip.tasks import TASKS
 from onchip.training.context import TrainContext

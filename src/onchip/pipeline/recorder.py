@@ -13,13 +13,13 @@ import optax
 
 import onchip
 from onchip.core.clock import Clock
-from onchip.core.notes import warn
 from onchip.core.validation import to_dict
 from onchip.data.dataset import SPLITS
 from onchip.pipeline.setup import RunSetup
 from onchip.runs.folder import Checkpoint
 from onchip.runs.record import ModelRecord, RunRecord
 from onchip.runs.writer import RunWriter
+from onchip.runtime.notes import warn
 from onchip.training import receipt
 from onchip.training.callbacks import Callback, EvalMetrics, PhaseInfo, TrainMetrics
 from onchip.training.receipt import DeviceUse, Stretch

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.progress import waiting
 from onchip.core.text import first_few
 from onchip.pipeline.head import Head
@@ -15,7 +14,7 @@ from onchip.runs.formats import all_finite
 from onchip.runs.model import Model
 from onchip.runs.scores import format_loss
 from onchip.runs.writer import RunWriter
-from onchip.runtime import unknown
+from onchip.runtime import notes, unknown
 from onchip.runtime.unknown import Reference
 from onchip.tasks import EvalResult, Outputs, task_of
 from onchip.tasks.base import ENOUGH_IMAGES

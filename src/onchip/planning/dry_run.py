@@ -11,7 +11,6 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 
 from onchip.config import TrainConfig
-from onchip.core import notes
 from onchip.core.files import cache_root
 from onchip.data.dataset import Dataset
 from onchip.data.examples import Arrays, Examples
@@ -26,6 +25,7 @@ from onchip.models.pretrained import ModelFiles, hub_name, is_pretrained
 from onchip.pipeline.prepare import build_setup
 from onchip.pipeline.setup import RunSetup
 from onchip.recipes import load, resolve
+from onchip.runtime import notes
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError
 from onchip.runtime.preprocess import Preprocess

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sized
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from onchip.core.notes import note
 from onchip.recipes.recipe import HeadPhase, Input, Phase, Recipe
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError
+from onchip.runtime.notes import note
 from onchip.runtime.preprocess import Preprocess
 
 if TYPE_CHECKING:

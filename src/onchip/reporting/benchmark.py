@@ -1,6 +1,6 @@
 """A benchmark's result as tables and sentences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onchip.core.text import duration, percent
@@ -72,12 +72,12 @@ TO_ACCURACY: Columns = _WORK | {
 }
 
 
-def table(result: Row) -> Table:
+def table(result: Mapping[str, Any]) -> Table:
     rows = [row for row in result["results"] if row["measured"]]
     return tabulate(TO_ACCURACY if rows and rows[0]["target_accuracy"] else STEPS, rows)
 
 
-def remarks(result: Row) -> list[tuple[str, str]]:
+def remarks(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     """(heading, text) pairs for what the table leaves out, such as the trials that failed."""
     rows = result["results"]
     measured = [row for row in rows if row["measured"]]

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from onchip.core import notes
 from onchip.core.clock import Clock
 from onchip.pipeline.setup import RunSetup
 from onchip.reporting import evidence
@@ -17,6 +16,7 @@ from onchip.runs import formats
 from onchip.runs.model import Model
 from onchip.runs.record import RunRecord
 from onchip.runs.writer import RunWriter
+from onchip.runtime import notes
 from onchip.tasks import EvalResult
 from onchip.training.callbacks import Callback, EvalMetrics, PhaseInfo, TrainMetrics
 

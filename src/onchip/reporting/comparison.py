@@ -6,13 +6,13 @@ from typing import Any
 
 from markupsafe import Markup
 
-from onchip.core.notes import printable
 from onchip.core.text import duration, percent, to_csv
 from onchip.reporting import html
 from onchip.reporting.benchmark import Columns, Row, Table, format_figure, format_spread, tabulate
 from onchip.reporting.charts import Bar, bars
 from onchip.reporting.summary import dollars
 from onchip.runs.scores import METRIC_NAMES, format_interval, format_score
+from onchip.runtime.notes import printable
 
 TEXT_COLUMNS = 2
 """The first columns hold names, and are set to the left."""

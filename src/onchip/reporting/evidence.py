@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.data.store import Store
 from onchip.pipeline.setup import RunSetup
 from onchip.reporting import pictures
 from onchip.reporting.visualizer import Visualizer
 from onchip.runs.model import Model
+from onchip.runtime import notes
 from onchip.tasks import EvalResult, task_of
 
 SAMPLES = 24

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ from matplotlib.textpath import text_to_path
 from PIL import Image, ImageDraw
 
 from onchip.core.files import replacing
-from onchip.core.notes import note
 from onchip.reporting.html import UNSHOWABLE
 from onchip.runtime.errors import InputError
+from onchip.runtime.notes import note
 
 FORMATS = ("png", "jpg", "jpeg", "webp", "pdf", "svg")
 PER_PAGE = 1024
@@ -60,14 +60,18 @@ class GridWriter:
         describe: Gives a prediction's answer in a few words.
     """
 
-    def __init__(self, path: Path, describe: Callable[[dict[str, Any]], str]) -> None:
+    def __init__(self, path: Path, describe: Callable[[Mapping[str, Any]], str]) -> None:
         self.path, self._describe = path, describe
         self._cells: list[Cell] = []
         self._pages: list[Path] = []
         self._glyphs_missing = False
 
-    def add(self, prediction: dict[str, Any], pixels: np.ndarray) -> None:
-        lines = [(PurePath(prediction["path"]).name, SOFT), (self._describe(prediction), "black")]
+    def add(self, prediction: Mapping[str, Any], pixels: np.ndarray) -> None:
+        when = f"{prediction['time']:.2f} s, " if "time" in prediction else ""
+        lines = [
+            (when + PurePath(prediction["path"]).name, SOFT),
+            (self._describe(prediction), "black"),
+        ]
         wrong, truth = prediction["correct"] is False, prediction["truth"]
         if wrong:
             truth = (", ".join(truth) or "no label") if isinstance(truth, list) else truth

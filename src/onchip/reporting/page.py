@@ -6,7 +6,6 @@ from typing import Any
 
 from markupsafe import Markup
 
-from onchip.core import notes
 from onchip.core.text import duration
 from onchip.reporting import charts, summary
 from onchip.reporting.charts import Line, chart
@@ -16,8 +15,8 @@ from onchip.runs import formats
 from onchip.runs.folder import RunFolder
 from onchip.runs.record import PhaseRecord, RunRecord
 from onchip.runs.scores import METRIC_NAMES, format_interval, format_score, main_metric
-from onchip.runs.upgrade import NewerFormat
-from onchip.runtime.errors import InputError
+from onchip.runtime import notes
+from onchip.runtime.errors import InputError, NewerFormat
 
 EVIDENCE, TENSORBOARD = "report.json", "tensorboard"
 UNEVEN_RATIO = 10

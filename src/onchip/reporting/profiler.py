@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from onchip.core import notes
 from onchip.core.clock import Clock
+from onchip.runtime import notes
 from onchip.training.callbacks import Callback, PhaseInfo, TrainMetrics
 from onchip.training.schedule import PhaseSchedule
 

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from onchip.runtime.errors import InputError, OnchipError
 
@@ -23,7 +23,7 @@ START_SECONDS = 120
 STARTED_LINE = re.compile(rf"TensorBoard \S+ at http://{re.escape(HOST)}:(\d+)/")
 
 
-class Board(dict[str, Any]):
+class Board(dict[Literal["url", "runs", "pid"], Any]):
     """`url`, `runs` and `pid` of a TensorBoard. It serves until `stop`, or until Python exits."""
 
     def __init__(self, sources: Sequence[str], port: int | None) -> None:
@@ -68,7 +68,7 @@ class Board(dict[str, Any]):
                 )
             time.sleep(0.1)
         runs = sorted(json.loads(self._get("/data/runs")))
-        self.update(url=f"http://{HOST}:{self._port}/", runs=runs, pid=self._process.pid)
+        self.update({"url": f"http://{HOST}:{self._port}/", "runs": runs, "pid": self._process.pid})
 
     def wait(self) -> None:
         """Block while it serves."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.clock import Clock
 from onchip.data.store import Store
 from onchip.reporting import event_file, pictures
@@ -18,6 +17,7 @@ from onchip.reporting.visualizer import Visualizer
 from onchip.runs.folder import RunFolder
 from onchip.runs.model import Weights
 from onchip.runs.record import RunRecord
+from onchip.runtime import notes
 from onchip.training.callbacks import Callback, EvalMetrics, PhaseInfo, TrainMetrics
 from onchip.training.setup import TrainSetup
 

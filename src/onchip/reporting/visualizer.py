@@ -54,7 +54,9 @@ class Visualizer:
     @property
     def _uses_embedder(self) -> bool:
         setup = self._setup
-        return setup.card.architecture in ("vit", "ensemble") and not setup.schedules
+        return setup.card.architecture in ("vit", "ensemble") and bool(
+            setup.parts or not setup.schedules
+        )
 
     def affordable(self, seconds: float) -> float:
         """How many heat maps are worth their time, in a run that has taken `seconds`."""

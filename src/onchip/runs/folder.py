@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from onchip.core.notes import warn
 from onchip.runs import formats, model
 from onchip.runs.model import Model
 from onchip.runs.record import RunRecord, checked_record, checked_row
-from onchip.runs.upgrade import NewerFormat
-from onchip.runtime.errors import InputError
+from onchip.runtime.errors import InputError, NewerFormat
+from onchip.runtime.notes import warn
 from onchip.storage.bucket import is_address
 from onchip.storage.remote import local_copy
 

@@ -10,8 +10,9 @@ import numpy as np
 import safetensors
 import xxhash
 
-from onchip.runs.upgrade import FORMAT, upgrade
+from onchip.runs.upgrade import upgrade
 from onchip.runtime.errors import InputError
+from onchip.runtime.versions import FORMAT
 
 RESTORE = "Restore it from a copy."
 
@@ -95,6 +96,15 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], Tensors]:
     if not intact:
         raise InputError(f"{path} is damaged: its checksum is wrong.", RESTORE)
     return load_json(text, str(path), tensors), tensors
+
+
+def checksum_of(path: Path) -> str:
+    """The checksum that a safetensors file states, or "" if that cannot be read."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return (file.metadata() or {}).get("onchip", "").partition(" ")[0]
+    except (OSError, safetensors.SafetensorError):
+        return ""
 
 
 def _checksum(text: str, tensors: Tensors) -> str:

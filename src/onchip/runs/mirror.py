@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onchip.core.files import write_whole
-from onchip.core.notes import say, warn
 from onchip.runs import folder, formats
 from onchip.runtime.errors import InputError, OnchipError
+from onchip.runtime.notes import say, warn
 from onchip.storage.bucket import Bucket, BucketError
 from onchip.storage.remote import refresh
 

@@ -181,15 +181,15 @@ class CrossValidation(Scores):
     suspect_count: Count
 
 
-class RunRecord(TypedDict):
+class RunFacts(TypedDict):
+    """What a run's record holds from its start."""
+
     task: TaskName
     status: Literal["running", "interrupted", "failed", "finished"]
     started: str
     recipe: str
-    result: ResultRecord | None
     steps: Count
     timing: Timing
-    receipt: Receipt | None
     data: DataRecord
     classes: list[str]
     model: ModelRecord
@@ -210,6 +210,11 @@ class RunRecord(TypedDict):
     schedule_fixed: bool
     """Whether `settings` has the length that --minutes chose."""
     error: str | None
+
+
+class RunRecord(RunFacts):
+    result: ResultRecord | None
+    receipt: Receipt | None
 
 
 class MetricsRow(TypedDict):

@@ -12,10 +12,7 @@ from fractions import Fraction
 from typing import Any
 
 from onchip.runs.scores import wilson_interval
-from onchip.runtime.errors import InputError
-
-FORMAT = 3
-"""The only format that is written. Format 1 had one label an image, and 2 added the other tasks."""
+from onchip.runtime.versions import FORMAT, refuse_newer
 
 Table = dict[str, Any]
 _OF_STEPS = (
@@ -23,10 +20,6 @@ _OF_STEPS = (
     *("optimizer", "schedule", "ema_decay", "trainable", "frozen_statistics", "solve"),
 )
 """Keys that a phase on features had while it was fitted step by step."""
-
-
-class NewerFormat(InputError):
-    """The file is intact, but a later release wrote it."""
 
 
 def upgrade(document: Table, where: str, tensors: Table | None = None) -> None:
@@ -40,10 +33,7 @@ def upgrade(document: Table, where: str, tensors: Table | None = None) -> None:
     Raises:
         NewerFormat: A later release wrote it.
     """
-    if (stored := document["format"]) > FORMAT:
-        raise NewerFormat(
-            f"{where} has format {stored}; this onchip reads up to {FORMAT}.", "Upgrade onchip."
-        )
+    refuse_newer(stored := document["format"], where)
     if stored < 3:
         _to_3(document, tensors or {})
     document["format"] = FORMAT

@@ -51,6 +51,8 @@ class Picture(NamedTuple):
     box: tuple[float, float, float, float]
     """Where its edges lie in `image`, whose outermost pixels may be only partly covered."""
     exif: bytes | None = None
+    more_frames: bool = False
+    """It is the first frame of a file that has others."""
 
     def fit(self, preprocess: Preprocess) -> np.ndarray:
         """The picture as uint8 of `preprocess.shape`."""
@@ -122,6 +124,7 @@ def picture_of(image: bytes | Opened, preprocess: Preprocess) -> Picture:
     source = opened(image) if isinstance(image, bytes) else image
     if not source.width * source.height:
         raise Unreadable("it has no pixels")
+    more = isinstance(image, bytes) and formats.has_more_frames(source, preprocess.bands)
     is_large = min(source.width, source.height) >= 2 * KEPT_SIDE
     drafted = is_large and isinstance(image, bytes) and _is_jpeg(source)
     factor = 1
@@ -138,7 +141,8 @@ def picture_of(image: bytes | Opened, preprocess: Preprocess) -> Picture:
             source.load()
             exif = source.info.get("exif")
         shown = _shown(_eight_bits(source, preprocess), preprocess, 1 if drafted else factor)
-        return _turned(shown, size, factor, formats.orientation(source))._replace(exif=exif)
+        picture = _turned(shown, size, factor, formats.orientation(source))
+        return picture._replace(exif=exif, more_frames=more)
 
 
 def reduction(size: Sequence[int], preprocess: Preprocess) -> int:

@@ -42,6 +42,7 @@ def opened(content: bytes) -> Raster:
         format="DICOM",
         inverted=header.PhotometricInterpretation == "MONOCHROME1",
         profile=header.get("ICCProfile"),
+        is_stack=int(header.get("NumberOfFrames") or 1) > 1,
         first_decoding=lambda: Image.fromarray(_by_own_range(header)),
     )
 

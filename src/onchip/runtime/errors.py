@@ -29,6 +29,10 @@ class InputError(OnchipError, ValueError):
     exit_status = 2
 
 
+class NewerFormat(InputError):
+    """A stored file is intact, but a later release wrote it."""
+
+
 class HardwareError(OnchipError):
     """The hardware asked for cannot be used, or did not do the work."""
 

@@ -11,6 +11,7 @@ EXTRAS = {
     "tflite": ("ai_edge_litert", "litert_quantizer"),
     "tables": ("pyarrow", "python_calamine", "h5py"),
     "dicom": ("pydicom",),
+    "video": ("av",),
     "serve": ("fastapi", "uvicorn", "python_multipart"),
 }
 """The libraries of each extra, by the names under which they are imported."""
@@ -34,7 +35,9 @@ def optional(module: str) -> Any:
         library = module.partition(".")[0]
         extras = [extra for extra, libraries in EXTRAS.items() if library in libraries]
         packages = " ".join(EXTRAS[extras[0]] if len(extras) == 1 else [library]).replace("_", "-")
+        is_copy = __package__ != "onchip.runtime"
+        start = "Run" if is_copy else f"Install onchip's {' or '.join(extras)} extra, or run"
         raise InputError(
             f"This needs {library}, and {error.name} is not installed.",
-            f"Install onchip's {' or '.join(extras)} extra, or run: pip install {packages}",
+            f"{start}: pip install {packages}",
         ) from None

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import io
 import os
 import re
@@ -21,6 +22,10 @@ from .raster import MAX_DECODED_BYTES, MAX_PIXELS, TOO_LARGE, TOO_MANY_BYTES, Ra
 
 # Named, because some of Pillow's other readers start outside programs.
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
+SUFFIXES = frozenset(
+    "jpg jpeg jpe jfif pjpeg mpo png apng gif bmp dib tif tiff webp avif heic heif hif "  # noqa: SIM905
+    "ppm pgm pbm pnm jp2 j2k dcm dicom".split()
+)
 HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL)
 SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|BM....\0\0\0\0|P[1-6]\s+[#\d]|II[*+]\0|MM\0[*+]|RIFF....WEBP"
@@ -73,6 +78,11 @@ def reading(format: str | None) -> Iterator[None]:
     except Exception as error:
         error.__traceback__ = None  # Its frames form a cycle that would keep the pixels in memory.
         reason = " ".join(str(error).split())[:300]
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if missing or "'imagecodecs' package" in reason:
+            raise Unreadable(
+                f"it needs a library: pip install {missing or 'imagecodecs'}"
+            ) from None
         if format == "DICOM":
             raise Unreadable(f"its DICOM data cannot be decoded ({reason})") from None
         cause = "cut short" if "truncated" in reason.lower() else f"damaged ({reason})"
@@ -171,11 +181,12 @@ def _deep_png(content: bytes, image: Image.Image) -> Raster:
 
 @functools.cache
 def _register_heif() -> None:
-    try:
-        import pillow_heif
-    except ImportError:
-        raise Unreadable("HEIC needs a plugin: pip install pillow-heif") from None
-    pillow_heif.register_heif_opener()
+    # onchip installs the first. The second's wheels are under the GPL.
+    if not (name := next(filter(importlib.util.find_spec, ("pi_heif", "pillow_heif")), None)):
+        raise Unreadable(
+            "HEIC needs a plugin: pip install pi-heif, or pillow-heif (GPL) on Python 3.15"
+        )
+    importlib.import_module(name).register_heif_opener()
 
 
 def _describe_non_image(content: bytes) -> str:
@@ -187,6 +198,26 @@ def _describe_non_image(content: bytes) -> str:
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer: run `git lfs pull`"
     return "it is damaged" if SIGNATURE.match(content) else "it is not an image in a known format"
+
+
+@ignore_warnings
+def has_more_frames(image: Opened, bands: tuple[int, ...] | None) -> bool:
+    """Whether decoding `image` with these chosen `bands` leaves out frames or slices."""
+    if isinstance(image, Raster):
+        return image.is_stack and not (bands and image.count > 1 and image.format == "TIFF")
+    with contextlib.suppress(Exception):  # A damaged second frame does not spoil the first.
+        # A JPEG's further images and a TIFF's smaller pages are previews or depth maps.
+        if image.format == "MPO" or not getattr(image, "is_animated", False):
+            return False
+        if image.format != "TIFF":
+            return True
+        size = image.size
+        try:
+            image.seek(1)
+            return image.size == size
+        finally:
+            image.seek(0)
+    return False
 
 
 def is_deep(image: Image.Image) -> bool:

@@ -29,5 +29,14 @@ class Forward(Protocol):
     def __call__(self, pixels: np.ndarray, features: bool = False) -> ModelOutputs:
         """NumPy outputs for uint8 `pixels` of (images, height, width, channels)."""
 
+    def batch_size_for(self, images: int) -> int:
+        """The size of batch in which `start` best takes this many `images`."""
+
+    def start(self, pixels: np.ndarray, size: int) -> Any:
+        """Start on at most `size` images, without waiting if the device works by itself."""
+
+    def fetch(self, started: Any, count: int) -> ModelOutputs:
+        """The outputs for the `count` images for which `start` returned `started`."""
+
     def warm_up(self, images: int) -> int:
         """Prepare for batches of up to this many `images`, and return the largest that is ready."""

@@ -2,18 +2,20 @@
 
 import os
 import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from PIL import Image
 
-from . import decode, formats, raster
+from . import decode, formats, notes, raster, video
 from .errors import InputError
 from .preprocess import Preprocess
 from .threads import in_parallel
 
 CHANNELS = (1, 3, 4)
+DECODED_AT_ONCE = 64
 ENCODED = bytes | bytearray | memoryview
 ACCEPTED = "Give a path, the bytes of an image file, a Pillow image or a uint8 array."
 
@@ -21,45 +23,119 @@ ACCEPTED = "Give a path, the bytes of an image file, a Pillow image or a uint8 a
 _pillow_load = threading.Lock()
 
 
-def as_list(images: Any, preprocess: Preprocess) -> list[Any]:
-    """One image, a list of them, or an array of them along its first axis, as a list."""
-    if isinstance(images, list | tuple):
-        return list(images)
-    if isinstance(images, Image.Image) or not hasattr(images, "__array__"):
+class Input(NamedTuple):
+    """An image or a video's frame, ready for the model."""
+
+    path: str | None
+    pixels: np.ndarray
+    time: float | None = None
+    frame: Image.Image | None = None
+    """A video's frame at its full size."""
+
+
+OnUnreadable = Callable[[str, str], object]
+"""Takes the name of an image that cannot be read, and the reason."""
+
+
+def each(images: Any, preprocess: Preprocess) -> Iterable[Any]:
+    """The images of an iterable, those along an array's first axis, or the only one."""
+    if isinstance(images, str | Mapping | Image.Image | ENCODED):
         return [images]
+    if not hasattr(images, "__array__"):
+        return images if isinstance(images, Iterable) else [images]
     array = np.asarray(images)
     if array.ndim == 3 and array.shape[2] not in CHANNELS and not preprocess.bands:
         # For a colour model, three planes are more likely one image with its channels first.
         return [array] if len(array) == preprocess.channels == 3 else list(array)
-    return list(array) if array.ndim == 4 else [array]
+    return (
+        list(array)
+        if array.ndim == 4 or (array.ndim, array.dtype.kind in "OU") == (1, True)
+        else [array]
+    )
 
 
 def path_of(image: Any) -> str | None:
     return os.fsdecode(image) if isinstance(image, str | os.PathLike) else None
 
 
-def to_pixels(images: list[Any], rows: range, preprocess: Preprocess) -> np.ndarray:
-    """Decode and resize some of `images`, as training did.
+def refuse(name: str, reason: str) -> NoReturn:
+    """The `OnUnreadable` that raises."""
+    raise InputError(f"Cannot read {name:.500}: {reason}.", ACCEPTED) from None
+
+
+def noting(skipped: list[dict[str, str]]) -> OnUnreadable:
+    """The `OnUnreadable` that names the image, and appends it to a result's `skipped`."""
+
+    def skip(name: str, reason: str) -> None:
+        notes.warn(f"Left out {name}: {reason}.")
+        skipped.append({"path": name, "kind": "unreadable", "message": reason})
+
+    return skip
+
+
+def inputs(
+    images: Any,
+    preprocess: Preprocess,
+    every: float | None = None,
+    on_unreadable: OnUnreadable = refuse,
+) -> Iterator[Input]:
+    """Decode and resize images as training did, holding only a few at a time.
 
     Args:
-        images: Paths, bytes, Pillow images and arrays, of any sizes.
-        rows: Which of them.
+        images: What `each` takes: paths, bytes, Pillow images and arrays, of any sizes.
         preprocess: The size to fit them to, and how.
+        every: For a video, the seconds between the frames to take. By default all are taken.
+        on_unreadable: If it returns, that image is left out.
 
     Returns:
-        uint8, (rows, height, width, channels).
+        The images and the videos' frames, in order.
     """
+    source = each(images, preprocess)
+    alone = isinstance(source, Sized) and len(source) == 1
+    waiting: list[tuple[str, Any]] = []
 
-    def one(row: int) -> np.ndarray:
-        image = images[row]
-        name = path_of(image) or (f"images[{row}]" if len(images) > 1 else "the image")
+    def one(row: int) -> tuple[Input, bool] | str:
+        name, image = waiting[row]
         try:
-            return decode.pixels_of(opened(image, name, preprocess), preprocess)
+            picture = decode.picture_of(opened(image, name, preprocess), preprocess)
         except decode.Unreadable as why:
-            raise InputError(f"Cannot read {name:.500}: {why}.", ACCEPTED) from None
+            return str(why)
+        return Input(path_of(image), picture.fit(preprocess)), picture.more_frames
 
-    decoded = [one(rows[0])] if len(rows) == 1 else list(in_parallel(one, np.array(rows)))
-    return np.stack(decoded)
+    def decoded() -> Iterator[Input]:
+        results = [one(0)] if len(waiting) == 1 else in_parallel(one, np.arange(len(waiting)))
+        for (name, _), result in zip(waiting, results, strict=True):
+            if isinstance(result, str):
+                on_unreadable(name, result)
+                continue
+            if result[1]:
+                warn_of_frames([name])
+            yield result[0]
+        waiting.clear()
+
+    for number, image in enumerate(source):
+        path = path_of(image)
+        if path and video.is_video(path, every):
+            yield from decoded()
+            try:
+                for time, frame in video.frames(path, every):
+                    yield Input(path, decode.pixels_of(frame, preprocess), time, frame)
+            except decode.Unreadable as why:
+                on_unreadable(path, str(why))
+            continue
+        waiting.append((path or ("the image" if alone else f"images[{number}]"), image))
+        # An iterator may put its next image into the same array.
+        may_change = not (path or isinstance(image, bytes) or isinstance(source, Sequence))
+        if may_change or len(waiting) == DECODED_AT_ONCE:
+            yield from decoded()
+    yield from decoded()
+
+
+def warn_of_frames(names: list[str]) -> None:
+    """Say that only the first frame is used of the files with these `names`."""
+    others = f" and {len(names) - 3:,} more" * (len(names) > 3)
+    verb = "has" if len(names) == 1 else "have"
+    notes.warn(f"{', '.join(names[:3])}{others} {verb} several frames. Only the first is used.")
 
 
 def opened(image: Any, name: str, preprocess: Preprocess) -> bytes | decode.Opened:

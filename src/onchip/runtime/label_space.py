@@ -7,6 +7,7 @@ import functools
 import math
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from .classes import ImageClass, TaskName
 from .errors import InputError, suggest
 from .labels import UNLABELLED, has_label
 
-Answer = dict[str, Any]
+Answer = Mapping[str, Any]
 """What a model says of one image, in JSON's types."""
 
 NO_LABEL = "no label"
@@ -135,8 +136,8 @@ class LabelSpace(abc.ABC):
         """`truth` and `correct` for `answer`, given the image's `label`, which may be missing."""
 
     @abc.abstractmethod
-    def decision(self, answer: Answer) -> Any:
-        """What `answer` decides, without its confidences, for comparing it with another."""
+    def same_decision(self, one: Answer, other: Answer) -> bool:
+        """Whether two answers differ only in their confidences."""
 
     @abc.abstractmethod
     def describe(self, answer: Answer) -> str:
@@ -179,12 +180,17 @@ class LabelSpace(abc.ABC):
     def _same(self, parsed: Any, label: Any, text: str) -> bool:
         return bool(np.array_equal(parsed, label))
 
-    def _top(self, probabilities: np.ndarray, count: int) -> list[dict[str, Any]]:
+    def _ranked(self, probabilities: np.ndarray, count: int) -> dict[str, Any]:
+        """An answer's `top` and `probabilities`."""
         classes = self.classes
-        return [
+        top = [
             {"label": classes[i].name, "id": classes[i].id, "confidence": float(probabilities[i])}
             for i in np.argsort(-probabilities, kind="stable")[:count].tolist()
         ]
+        return {
+            "top": top,
+            "probabilities": dict(zip(self.names, probabilities.tolist(), strict=True)),
+        }
 
     @functools.cached_property
     def _spellings(self) -> tuple[dict[str, int], dict[str, int]]:
@@ -236,8 +242,8 @@ class SingleLabelSpace(LabelSpace):
         return np.exp(log_softmax(logits / self.temperature))
 
     def answers(self, logits: np.ndarray, top: int = 1) -> list[Answer]:
-        ranked = (self._top(row, top) for row in self.activate(logits))
-        return [{**likeliest[0], "top": likeliest} for likeliest in ranked]
+        ranked = (self._ranked(row, top) for row in self.activate(logits))
+        return [classes["top"][0] | classes for classes in ranked]
 
     def truth(self, answer: Answer, label: Any) -> dict[str, Any]:
         if label < 0:
@@ -245,8 +251,8 @@ class SingleLabelSpace(LabelSpace):
         true = self.classes[label]
         return {"truth": true.name, "correct": true.id == answer["id"]}
 
-    def decision(self, answer: Answer) -> str:
-        return answer["id"]
+    def same_decision(self, one: Answer, other: Answer) -> bool:
+        return one["id"] == other["id"]
 
     def describe(self, answer: Answer) -> str:
         return f"{answer['label']} {answer['confidence']:.0%}"
@@ -321,14 +327,15 @@ class MultiLabelSpace(LabelSpace):
         return sigmoid(logits / self.temperature)
 
     def answers(self, logits: np.ndarray, top: int = 1) -> list[Answer]:
-        answers, cutoffs = [], self.cutoffs
+        answers: list[Answer] = []
+        cutoffs = self.cutoffs
         for row in self.activate(logits):
             chosen = sorted(np.flatnonzero(row >= cutoffs), key=lambda i: -row[i])
             answers.append(
                 {
                     "labels": [self.classes[i].name for i in chosen],
                     "confidences": row[chosen].tolist(),
-                    "top": self._top(row, top),
+                    **self._ranked(row, top),
                 }
             )
         return answers
@@ -337,10 +344,10 @@ class MultiLabelSpace(LabelSpace):
         if label[0] < 0:
             return {"truth": None, "correct": None}
         names = [self.classes[i].name for i in np.flatnonzero(label)]
-        return {"truth": names, "correct": set(names) == self.decision(answer)}
+        return {"truth": names, "correct": set(names) == set(answer["labels"])}
 
-    def decision(self, answer: Answer) -> set[str]:
-        return set(answer["labels"])
+    def same_decision(self, one: Answer, other: Answer) -> bool:
+        return set(one["labels"]) == set(other["labels"])
 
     def describe(self, answer: Answer) -> str:
         pairs = zip(answer["labels"], answer["confidences"], strict=True)
@@ -350,6 +357,7 @@ class MultiLabelSpace(LabelSpace):
         return answer["labels"] or [NO_LABEL]
 
     def logits_of(self, outputs: np.ndarray) -> np.ndarray:
+        outputs = outputs.astype(np.float64)
         return (_log(outputs) - _log(np.maximum(1 - outputs, 3e-8))) * self.temperature
 
     def metadata(self) -> dict[str, Any]:
@@ -428,7 +436,8 @@ class NumberSpace(LabelSpace):
         return logits.astype(np.float64) * self.value_std + self.value_mean
 
     def answers(self, logits: np.ndarray, top: int = 1) -> list[Answer]:
-        return [{"value": value, "top": []} for value in self.activate(logits)[:, 0].tolist()]
+        values = self.activate(logits)[:, 0].tolist()
+        return [{"value": value, "top": [], "probabilities": {}} for value in values]
 
     def truth(self, answer: Answer, label: Any) -> dict[str, Any]:
         if np.isnan(label):
@@ -436,8 +445,8 @@ class NumberSpace(LabelSpace):
         true = self.value(label)
         return {"truth": true, "correct": None, "error": answer["value"] - true}
 
-    def decision(self, answer: Answer) -> int:
-        return round(100 * (answer["value"] - self.value_mean) / self.value_std)
+    def same_decision(self, one: Answer, other: Answer) -> bool:
+        return abs(one["value"] - other["value"]) <= self.value_std / 100
 
     def describe(self, answer: Answer) -> str:
         return f"{self.classes[0].name} {self.rounded(answer['value'])}"

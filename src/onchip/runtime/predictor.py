@@ -1,20 +1,21 @@
 """A model that is loaded once and answers many times: what `onchip.load` returns."""
 
 import numbers
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import numpy as np
 
 from .errors import InputError, require, shown
 from .forward import Forward, ModelOutputs
-from .images import as_list, path_of, to_pixels
+from .images import DECODED_AT_ONCE, Input, inputs
 from .label_space import LabelSpace
+from .prediction import Prediction
 from .preprocess import Preprocess
+from .video import check_every
 
-Prediction = dict[str, Any]
-
-DECODED_AT_ONCE = 64
+FRAMES_AT_ONCE = 8
+"""Each is held at its full size until it is answered."""
 
 
 class Predictor:
@@ -46,12 +47,14 @@ class Predictor:
         """The name of each class or label. For a number, the name of its column."""
         return [label.name for label in self.label_space.classes]
 
-    def predict(self, images: Any, *, top: int = 1) -> list[Prediction]:
+    def predict(self, images: Any, *, top: int = 1, every: float | None = None) -> list[Prediction]:
         """Predict one image or several.
 
         Args:
-            images: An image, a list of images, or an array of them along its first axis.
+            images: An image, any iterable of images, or an array of them along its first axis.
+                The path of a video stands for its frames.
             top: How many of the likeliest classes to list in each prediction's `top`.
+            every: For a video or an animation, the seconds between the frames to take.
 
         Returns:
             A dict for each image, as in the `predictions` of `onchip.predict`.
@@ -59,11 +62,8 @@ class Predictor:
         Raises:
             InputError: An image cannot be read. The message says which.
         """
-        check_top(top)
-        require_classes(self.label_space, "This model")
-        listed = as_list(images, self.preprocess)
-        answers = (a for outputs in self._run(listed) for a in self.answers(outputs, top))
-        return [a | {"path": path_of(image)} for image, a in zip(listed, answers, strict=True)]
+        check_every(every)
+        return [answer for _, answer in self.stream(inputs(images, self.preprocess, every), top)]
 
     def embed(self, images: Any) -> np.ndarray:
         """Compute the features from which the model's last layer predicts.
@@ -74,15 +74,27 @@ class Predictor:
         Returns:
             A float32 array with one row for each image. The rows are not normalised.
         """
-        listed = as_list(images, self.preprocess)
-        # A blank image gives an empty list's result its width.
-        rows = [o.features for o in self._run(listed or [np.zeros((1, 1), np.uint8)], True)]
+        batches = self._batches(inputs(images, self.preprocess))
+        rows = [self.forward(pixels, True).features for _, pixels in batches]
+        if not rows:  # A blank image gives the empty result its width.
+            return self.embed(np.zeros((1, 1), np.uint8))[:0]
         if rows[0] is None:
             raise InputError(
                 "This model does not expose its features.",
                 "Use predict, or train a built-in or pretrained network.",
             )
-        return np.concatenate(rows)[: len(listed)]
+        return np.concatenate(rows)
+
+    def stream(self, images: Iterable[Input], top: int) -> Iterator[tuple[Input, Prediction]]:
+        """Each of the decoded `images` with its prediction, which lists the `top` classes."""
+        check_top(top)
+        require_classes(self.label_space, "This model")
+        for batch, pixels in self._batches(images):
+            for image, answer in zip(batch, self.answers(self.forward(pixels), top), strict=True):
+                answer["path"] = image.path
+                if image.time is not None:
+                    answer["time"] = image.time
+                yield image, answer
 
     def answers(
         self, outputs: ModelOutputs, top: int, labels: np.ndarray | None = None
@@ -91,12 +103,15 @@ class Predictor:
         space, count = self.label_space, len(outputs.logits)
         labels = space.missing(count) if labels is None else labels
         limit = self.unknown_threshold
+        distances = [None] * count if limit is None else outputs.distance.tolist()
         flags = [None] * count if limit is None else (outputs.distance > limit).tolist()
-        rows = zip(space.answers(outputs.logits, top), labels, flags, strict=True)
-        return [
-            {"path": None, **answer, "unknown": flag, **space.truth(answer, label)}
-            for answer, label, flag in rows
+        rows = zip(space.answers(outputs.logits, top), flags, distances, labels, strict=True)
+        found = [
+            {"path": None, **answer, "unknown": flag, "distance": distance}
+            | space.truth(answer, label)
+            for answer, flag, distance, label in rows
         ]
+        return cast(list[Prediction], found)
 
     def __repr__(self) -> str:
         return f"<onchip model: {shown(self.classes) if self.classes else 'features only'}>"
@@ -107,11 +122,16 @@ class Predictor:
             "Call onchip.load in each process. Threads can share one model.",
         )
 
-    def _run(self, images: list[Any], features: bool = False) -> Iterator[ModelOutputs]:
-        step = max(DECODED_AT_ONCE, self.forward.max_batch)
-        for start in range(0, len(images), step):
-            rows = range(start, min(start + step, len(images)))
-            yield self.forward(to_pixels(images, rows, self.preprocess), features)
+    def _batches(self, images: Iterable[Input]) -> Iterator[tuple[list[Input], np.ndarray]]:
+        batch: list[Input] = []
+        for image in images:
+            batch.append(image)
+            most = FRAMES_AT_ONCE if image.frame else max(DECODED_AT_ONCE, self.forward.max_batch)
+            if len(batch) >= most:
+                yield batch, np.stack([member.pixels for member in batch])
+                batch = []
+        if batch:
+            yield batch, np.stack([member.pixels for member in batch])
 
 
 def check_top(top: int) -> None:

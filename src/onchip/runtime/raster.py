@@ -40,6 +40,8 @@ class Raster:
     """The lowest value is white."""
     orientation: int = 1
     profile: bytes | None = None
+    is_stack: bool = False
+    """It has several frames or slices. Unless bands are chosen, the first is shown."""
     first_decoding: Callable[[], Image.Image] | None = None
     """The image under `Preprocess.decoding` 1, if those rules could read it."""
 

@@ -17,7 +17,7 @@ SIGNATURE = re.compile(rb"II[*+]\0|MM\0[*+]")
 MAX_PAGES = 1000
 WHITE_IS_ZERO, BLACK_IS_ZERO, COLOUR = 0, 1, 2
 UNSPECIFIED, PREMULTIPLIED, ALPHA = 0, 1, 2
-ORIENTATION_TAG, NO_DATA_TAG = 274, 42113
+BITS_TAG, ORIENTATION_TAG, SAMPLE_FORMAT_TAG, NO_DATA_TAG = 258, 274, 339, 42113
 
 # Without a handler, Python prints tifffile's remarks on odd metadata.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -33,8 +33,12 @@ def opened(content: bytes, with_pillow: Callable[[], Image.Image]) -> Raster | N
     Returns:
         The raster, or None for an ordinary picture, which Pillow reads in full.
     """
-    import tifffile
-
+    try:
+        import tifffile
+    except ModuleNotFoundError:  # A bundle may be installed without it.
+        if _is_ordinary(with_pillow()):
+            return None
+        raise
     file = tifffile.TiffFile(io.BytesIO(content), is_lsm=False, is_ndpi=False, is_scanimage=False)
     first: Any = file.pages.first
     # These codecs take an image's size from their own data, where it cannot be limited first.
@@ -79,7 +83,28 @@ def opened(content: bytes, with_pillow: Callable[[], Image.Image]) -> Raster | N
         inverted=first.photometric == WHITE_IS_ZERO,
         orientation=int(first.tags.valueof(ORIENTATION_TAG, 1)),
         profile=first.iccprofile,
+        is_stack=_is_stack(file, len(pages) if are_channels else 1),
         first_decoding=with_pillow if is_grey or is_colour else None,
+    )
+
+
+def _is_ordinary(image: Any) -> bool:
+    """Whether a TIFF that Pillow has opened is one grey or RGB picture of 8 bits."""
+    bits, kinds = (image.tag_v2.get(tag, (1,)) for tag in (BITS_TAG, SAMPLE_FORMAT_TAG))
+    whole = len(bits) == len(image.getbands()) and max(bits) <= 8 and max(kinds) == 1
+    return whole and image.mode in ("1", "L", "P", "RGB") and not image.is_animated
+
+
+def _is_stack(file: Any, channels: int) -> bool:
+    """Whether there are more pages of the first one's size than its `channels`."""
+    alike = (
+        page
+        for page in itertools.islice(file.pages, MAX_PAGES)
+        if page.shape == file.pages.first.shape
+    )
+    return (
+        file.pages.first.imagedepth > 1
+        or len(list(itertools.islice(alike, channels + 1))) > channels
     )
 
 

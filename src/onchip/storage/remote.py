@@ -12,9 +12,9 @@ from pathlib import Path, PurePath
 
 from onchip.core.cache import trim, use
 from onchip.core.files import cache_dir, write_whole
-from onchip.core.notes import say
 from onchip.core.progress import progress
 from onchip.runtime.errors import InputError
+from onchip.runtime.notes import say
 from onchip.storage.bucket import CONNECTIONS, Bucket, BucketError, Stored, is_address
 
 __all__ = ["cache_folder_for", "is_address", "local_copy", "refresh"]

@@ -1,18 +1,22 @@
 """The interface of a task, and the values that pass through it."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import jax
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.augmentation import Augmentation
 from onchip.runs.model import ModelCard
 from onchip.runs.scores import METRIC_NAMES, Interval, format_score
+from onchip.runtime import notes
+
+if TYPE_CHECKING:  # Scoring an ONNX file must not import it.
+    import jax
 
 ENOUGH_IMAGES = 10
 """With fewer scored images, a class's recall is uncertain by more than 25 points either way."""

@@ -1,11 +1,11 @@
 """Classification with any number of labels for each image, none included."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from onchip.core.augmentation import Augmentation
@@ -21,6 +21,9 @@ from onchip.tasks.base import (
     class_scores,
     join,
 )
+
+if TYPE_CHECKING:  # Scoring an ONNX file must not import it.
+    import jax
 
 THRESHOLDS = np.arange(1, 100) / 100
 SHARED_THRESHOLD_IMAGES = 10
@@ -47,11 +50,13 @@ class MultiLabel(Task):
         return self.soft_losses(logits, labels * (1 - smoothing) + smoothing / 2)
 
     def soft_losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        from jax import nn
+
         # A sum, so that a recipe's l2 acts on each label alike, however many there are.
-        return (jax.nn.softplus(logits) - targets * logits).sum(-1)
+        return (nn.softplus(logits) - targets * logits).sum(-1)
 
     def step_scores(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        return jnp.mean((logits > 0) == (labels == 1), -1)
+        return ((logits > 0) == (labels == 1)).mean(-1)
 
     def evaluate(self, batches: Iterable[Outputs]) -> EvalResult:
         logits, labels, valid = join(batches)

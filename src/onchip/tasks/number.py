@@ -1,17 +1,20 @@
 """Regression: one number for each image."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from onchip.core.augmentation import Augmentation
 from onchip.runs.scores import Interval, mean_interval
 from onchip.runtime.label_space import NumberSpace
 from onchip.tasks.base import EvalResult, Outputs, Suspects, Task, join
+
+if TYPE_CHECKING:  # Scoring an ONNX file must not import it.
+    import jax
 
 MAX_POINTS = 2000
 SPREADS = 3.0
@@ -47,7 +50,7 @@ class Number(Task):
         return labels / self.card.value_std
 
     def step_scores(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        return jnp.abs(logits[:, 0] * self.card.value_std - labels)
+        return abs(logits[:, 0] * self.card.value_std - labels)
 
     def evaluate(self, batches: Iterable[Outputs]) -> EvalResult:
         logits, labels, valid = join(batches)

@@ -1,11 +1,12 @@
 """Classification with one label for each image."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from onchip.runs.model import ModelCard
@@ -20,6 +21,9 @@ from onchip.tasks.base import (
     class_scores,
     join,
 )
+
+if TYPE_CHECKING:  # Scoring an ONNX file must not import it.
+    import jax
 
 
 class SingleLabel(Task):
@@ -37,12 +41,16 @@ class SingleLabel(Task):
         return (labels[:, None] == np.arange(len(self.card.classes))).astype(np.float32)
 
     def losses(self, logits: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:
+        from jax import nn
+
         classes = logits.shape[-1]
-        targets = jax.nn.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
+        targets = nn.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
         return self.soft_losses(logits, targets)
 
     def soft_losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
-        return -(targets * jax.nn.log_softmax(logits)).sum(-1)
+        from jax import nn
+
+        return -(targets * nn.log_softmax(logits)).sum(-1)
 
     def step_scores(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         return logits.argmax(-1) == labels

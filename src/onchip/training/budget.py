@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.progress import waiting
-from onchip.data.batches import prefetch, to_host
+from onchip.data.batches import to_host
 from onchip.recipes.recipe import MAX_STEPS, Recipe
+from onchip.runtime import notes
+from onchip.runtime.threads import prefetch
 from onchip.training.context import TrainContext
 from onchip.training.schedule import PhaseSchedule
 from onchip.training.setup import TrainSetup

@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from onchip.core.notes import warn
 from onchip.runs import formats
 from onchip.runs.folder import Checkpoint
 from onchip.runs.model import Variables
 from onchip.runtime.errors import InputError
+from onchip.runtime.notes import warn
 from onchip.training.step import State
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import xxhash
 
 from onchip.config import TrainConfig
-from onchip.core import notes
 from onchip.core.files import cache_or_none, cache_root
 from onchip.core.text import first_few
 from onchip.data.prepare import Prepared
@@ -21,6 +20,7 @@ from onchip.data.store import BuiltStore, Store, build_store
 from onchip.models.loading import LoadedModel, load_model, network_builder, with_classes
 from onchip.runs.model import Model
 from onchip.runs.record import RunRecord
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 from onchip.runtime.label_space import LabelSpace
 from onchip.runtime.preprocess import Preprocess

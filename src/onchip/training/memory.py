@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 
-from onchip.core import notes
 from onchip.data import batches
 from onchip.hardware import chips
 from onchip.recipes.recipe import MAX_BATCH
+from onchip.runtime import notes
 from onchip.runtime.errors import OnchipError
 from onchip.training.setup import PhaseSetup, TrainSetup
 

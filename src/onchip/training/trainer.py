@@ -9,13 +9,14 @@ import jax
 import numpy as np
 
 from onchip.core.progress import waiting
-from onchip.data.batches import prefetch, to_device, to_host
+from onchip.data.batches import to_device, to_host
 from onchip.hardware.autotuning import compile_program
 from onchip.hardware.target import Target
 from onchip.inference.evaluate import Evaluator
 from onchip.models.network import TRAINING_PASSES
 from onchip.runs.folder import Checkpoint
 from onchip.runs.model import Variables
+from onchip.runtime.threads import prefetch
 from onchip.training import checkpoint
 from onchip.training.callbacks import PhaseInfo
 from onchip.training.checkpoint import CheckpointWriter

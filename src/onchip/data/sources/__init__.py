@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data.dataset import Dataset
 from onchip.data.sources import arrays, builtin, names, recognise
 from onchip.data.sources.resolve import resolve
 from onchip.data.sources.rows import ReadOptions
 from onchip.data.sources.values import with_task
+from onchip.runtime import notes
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError, suggest
 from onchip.runtime.labels import TASKS

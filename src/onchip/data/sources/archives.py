@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.progress import progress
 from onchip.core.text import first_few
 from onchip.data.folder import Entry, Folder, Tree
 from onchip.data.sources import layout, tars, zips
 from onchip.data.sources.unpack import plain_head, unpacked
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 from onchip.runtime.threads import in_parallel
 

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import psutil
 
-from onchip.core import notes
 from onchip.core.text import format_bytes
 from onchip.data.dataset import SPLITS
 from onchip.data.sources.rows import Rows, Table, Value, split_column
 from onchip.data.sources.values import text_of
-from onchip.runtime import deep
+from onchip.runtime import deep, notes
 from onchip.runtime.errors import InputError
 from onchip.runtime.labels import TaskName
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from onchip.core import notes
 from onchip.core.cache import trim, use
 from onchip.core.files import cache_dir
 from onchip.core.progress import progress
 from onchip.data.dataset import Dataset
 from onchip.data.examples import Arrays
+from onchip.runtime import notes
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError
 

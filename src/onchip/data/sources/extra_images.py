@@ -9,14 +9,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data.examples import Files, content_id, text_id
 from onchip.data.folder import Folder
 from onchip.data.sources import layout
 from onchip.data.sources.folders import ImageFolder, count_images, files_of, same_content
 from onchip.data.sources.rows import NO_SPLIT, PathColumns, Rows
-from onchip.runtime import decode
+from onchip.runtime import decode, notes
 
 # These folder names mean masks even where no image has the same file name.
 MASK_FOLDERS = layout.word_set("masks trimaps segmentations mattes")

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data.dataset import SPLITS
 from onchip.data.examples import Files
@@ -17,7 +16,7 @@ from onchip.data.folder import Folder, Tree
 from onchip.data.sources import layout
 from onchip.data.sources.columns import group_numbers
 from onchip.data.sources.rows import PathColumns, files_in, objects, split_column
-from onchip.runtime import decode
+from onchip.runtime import decode, notes, video
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError
 
@@ -51,7 +50,7 @@ class ImageFolder:
 
 def find_image_folders(tree: Tree, *, quiet: bool = False) -> list[ImageFolder]:
     """The folders that hold images. A file's name decides if it can, else its first bytes do."""
-    found, unsupported = [], []
+    found, unsupported, videos = [], [], []
     suffixes = layout.IMAGE_SUFFIXES
     if not importlib.util.find_spec("pydicom"):
         dicom = {"dcm", "dicom"}
@@ -67,12 +66,16 @@ def find_image_folders(tree: Tree, *, quiet: bool = False) -> list[ImageFolder]:
                 images += [index] * (ending in suffixes)
             elif ending in layout.UNSUPPORTED_SUFFIXES:
                 unsupported.append(folder.path(index))
+            elif ending in video.SUFFIXES:
+                videos.append(folder.path(index))
             elif ending not in layout.OTHER_SUFFIXES and decode.SIGNATURE.match(folder.head(index)):
                 images.append(index)
         if images:
             found.append(ImageFolder(folder, np.array(images, np.int32), folder.parts))
     if unsupported and not quiet:
         notes.note(f"Skipping files in formats that are not read: {first_few(unsupported, 3)}.")
+    if videos and not quiet:
+        notes.note(f"Skipping videos, which `predict` takes by name: {first_few(videos, 3)}.")
     return found
 
 

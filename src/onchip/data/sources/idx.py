@@ -10,7 +10,6 @@ from typing import IO
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.data.folder import READ_ERRORS, Entry, Folder
 from onchip.data.sources.arrays import array_rows, require_memory
 from onchip.data.sources.layout import IDX, split_of_file
@@ -24,6 +23,7 @@ from onchip.data.sources.unpack import (
     plain_head,
     unpacked,
 )
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

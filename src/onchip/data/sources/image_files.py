@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.data.examples import text_id
 from onchip.data.folder import Tree
 from onchip.data.sources import archives, extra_images, imagenet, layout, tree
@@ -27,6 +26,7 @@ from onchip.data.sources.sidecars import read_sidecars
 from onchip.data.sources.table_files import read_tables
 from onchip.data.sources.tables import find_tables, folders_named, match_given
 from onchip.data.sources.text import read_text
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 
 

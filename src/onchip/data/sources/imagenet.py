@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data.dataset import SPLITS
 from onchip.data.folder import Entry, Folder, Tree
@@ -18,6 +17,7 @@ from onchip.data.sources.folders import ImageFolder
 from onchip.data.sources.layout import ARCHIVE, WNID
 from onchip.data.sources.rows import PathColumns, ReadOptions, Rows, Table, Unused
 from onchip.data.sources.text import read_text
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 
 VAL_NAME = re.compile(r"ILSVRC2012_val_(\d{8})")

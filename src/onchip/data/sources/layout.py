@@ -2,23 +2,22 @@
 
 import re
 
+from onchip.runtime import formats, video
+
 
 def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-IMAGE_SUFFIXES = word_set(
-    "jpg jpeg jpe jfif pjpeg mpo png apng gif bmp dib tif tiff webp avif heic heif hif "
-    "ppm pgm pbm pnm jp2 j2k dcm dicom"
-)
+IMAGE_SUFFIXES = formats.SUFFIXES
 # Pictures that cannot be read. Raw files would pass for TIFFs and give their tiny previews.
 UNSUPPORTED_SUFFIXES = word_set("dng cr2 cr3 nef arw orf raf rw2 pef srw raw psd svg jxl pdf eps")
 TEXT_SUFFIXES = word_set("csv tsv tab txt lst list")
 SHEET_SUFFIXES = word_set("xlsx xlsm xlsb xls ods")
 TABLE_SUFFIXES = TEXT_SUFFIXES | SHEET_SUFFIXES | word_set("json jsonl ndjson xml parquet")
 ARRAY_SUFFIXES = word_set("npz npy h5 hdf5 hdf mat")
-OTHER_SUFFIXES = (TABLE_SUFFIXES | ARRAY_SUFFIXES) | word_set(
-    "mov mp4 m4v avi mkv webm 3gp mts lrv thm wav mp3 m4a xmp aae pp3 dop md cls "
+OTHER_SUFFIXES = (TABLE_SUFFIXES | ARRAY_SUFFIXES | video.SUFFIXES) | word_set(
+    "lrv thm wav mp3 m4a xmp aae pp3 dop md cls "
     "yaml yml toml ini db log lnk url html htm py ipynb docx zip tar gz tgz"
 )
 SYSTEM_FILES = frozenset(

@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data.dataset import Dataset, sort_classes
 from onchip.data.folder import Folder
 from onchip.data.sources import layout, tree
 from onchip.data.sources.layout import WNID
 from onchip.data.sources.text import clean, read_text, rows_of
+from onchip.runtime import notes
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError
 

@@ -12,7 +12,6 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.progress import progress
 from onchip.core.text import first_few
 from onchip.data.folder import Entry, Folder, Span, packed
@@ -22,7 +21,7 @@ from onchip.data.sources.rows import NO_LABEL, ReadOptions, Rows, Table, files_i
 from onchip.data.sources.shards import shard_splits
 from onchip.data.sources.table_files import parquet_cells
 from onchip.data.sources.unpack import CacheUnavailable, cached_copy, damaged, limit_rows, unpacked
-from onchip.runtime import extras
+from onchip.runtime import extras, notes
 from onchip.runtime.decode import Unreadable
 from onchip.runtime.errors import InputError
 

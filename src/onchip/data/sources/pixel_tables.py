@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.text import NEW_LINE
 from onchip.data.folder import Entry
 from onchip.data.sources import layout
@@ -20,6 +19,7 @@ from onchip.data.sources.rows import ReadOptions, Rows, Table, Unused
 from onchip.data.sources.shards import array_splits
 from onchip.data.sources.text import Row, clean, read_text, separator_of, split_rows
 from onchip.data.sources.values import NUMBER
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 
 MIN_PIXELS = 64

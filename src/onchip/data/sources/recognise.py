@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data.folder import Entry, Folder, Tree
 from onchip.data.sources import (
@@ -23,6 +22,7 @@ from onchip.data.sources import (
 )
 from onchip.data.sources.folders import ImageFolder, count_images, find_image_folders
 from onchip.data.sources.rows import ReadOptions, Rows
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 
 # Fewer image files than this beside a packed data set are its illustrations.

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data.dataset import SPLITS, Dataset, Problem
 from onchip.data.sources import builtin, extra_images, layout
@@ -35,6 +34,7 @@ from onchip.data.sources.values import (
     with_labels,
     with_task,
 )
+from onchip.runtime import notes
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError, suggest
 

@@ -4,11 +4,11 @@ import collections
 import re
 from collections.abc import Mapping, Sequence
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data.folder import Entry
 from onchip.data.sources import layout
 from onchip.data.sources.rows import Unused
+from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 
 SHARD_NAME = re.compile(r"(.*)[-_](\d{1,6})-of-(\d{1,6})")

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onchip.core import notes
 from onchip.core.text import first_few
 from onchip.data.dataset import Dataset, Problem, sort_classes
 from onchip.data.sources.layout import word_set, words
@@ -25,6 +24,7 @@ from onchip.data.sources.numbers import (
     parsed,
 )
 from onchip.data.sources.rows import NO_LABEL, Value, objects
+from onchip.runtime import notes
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError
 from onchip.runtime.label_space import MAX_NUMBER, LabelSpace

@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 
-from onchip.exporting.interface import INPUT, Function, Runner
+from onchip.exporting.interface import INNER_VALUES, Function, Runner
 from onchip.exporting.quantize import Candidate, Quantization
+from onchip.runs.formats import dump_json
 from onchip.runs.model import Model, ModelCard
 from onchip.runtime.errors import InputError
 from onchip.runtime.extras import optional
+from onchip.runtime.onnx_file import INPUT
 
 MAX_BYTES = 2_000_000_000
 """A protocol buffer holds no more."""
@@ -33,10 +35,19 @@ def int8_candidates(content: bytes, job: Quantization) -> Iterator[Candidate]:
     return candidates(content, job)
 
 
-def add_metadata(content: bytes, card: ModelCard, metadata: bytes) -> bytes:
+def add_metadata(content: bytes, card: ModelCard, metadata: dict[str, Any]) -> bytes:
+    """The finished file, whose inner values are no longer outputs."""
+    from onchip.exporting.onnx.int8 import with_int8_reference
+
     onnx, names = optional("onnx"), json.dumps([c.name for c in card.classes])
     proto = onnx.load_from_string(content)
-    onnx.helper.set_model_props(proto, {"classes": names, "onchip": metadata.decode()})
+    with_int8_reference(proto)
+    inner = [output for output in proto.graph.output if output.name in INNER_VALUES]
+    metadata = metadata | {"inner_values": [output.name for output in inner]}
+    for output in inner:
+        proto.graph.output.remove(output)
+    text = dump_json(metadata, indent=None).decode()
+    onnx.helper.set_model_props(proto, {"classes": names, "onchip": text})
     return _checked(proto)
 
 

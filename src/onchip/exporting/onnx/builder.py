@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from onchip.exporting.interface import INPUT
 from onchip.runtime.errors import InputError
+from onchip.runtime.onnx_file import INPUT
 
 Order = tuple[int, ...]
 

@@ -15,8 +15,9 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from onchip.exporting import quantize
-from onchip.exporting.interface import INPUT, OUTPUT_SCOPE
+from onchip.exporting.interface import OUTPUT_SCOPE
 from onchip.exporting.quantize import Candidate, Quantization
+from onchip.runtime.onnx_file import INPUT
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
 BETWEEN_LAYERS = ("Add", "Relu", "Clip", "MaxPool", "Concat")
@@ -187,17 +188,31 @@ def _sizes(model: onnx.ModelProto) -> dict[str, int]:
     return {layer.name: sizes[layer.input[1]] for layer in _layers(model)}
 
 
+def with_int8_reference(model: onnx.ModelProto) -> None:
+    """Store the training images' features in `model` as int8, as the run does. Nothing is lost."""
+    layers = [layer for layer in _layers(model) if layer.name.startswith(OUTPUT_SCOPE)]
+    _store_kernels(model, layers, {layer.name for layer in layers}, {})
+
+
 def _compress_weights(
     model: onnx.ModelProto, large: set[str], moments: dict[str, np.ndarray]
 ) -> bytes:
-    """Store the kernels of float layers as int8 if they are in `large`, and otherwise as float16.
+    layers = [layer for layer in _layers(model) if not layer.name.startswith(OUTPUT_SCOPE)]
+    _store_kernels(model, layers, large, moments)
+    return model.SerializeToString()
+
+
+def _store_kernels(
+    model: onnx.ModelProto, layers: list[Any], large: set[str], moments: dict[str, np.ndarray]
+) -> None:
+    """Store the kernels of float `layers` as int8 if they are in `large`, and otherwise as float16.
 
     A runtime computes Cast and Mul once, when it loads the file. It would run DequantizeLinear for
     every image.
     """
     graph, nodes = model.graph, []
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    for name, layer in {layer.input[1]: layer for layer in _layers(model)}.items():
+    for name, layer in {layer.input[1]: layer for layer in layers}.items():
         kernel = numpy_helper.to_array(constants[name])
         inputs = tuple(range(1, kernel.ndim)) if layer.op_type == "Conv" else -2
         step = np.maximum(np.abs(kernel).max(inputs, keepdims=True), 1e-30) / np.float32(127)
@@ -217,7 +232,5 @@ def _compress_weights(
             "Cast", [f"{name}_stored"], [f"{name}_steps"], to=onnx.TensorProto.FLOAT
         )
         nodes += [cast, helper.make_node("Mul", [f"{name}_steps", f"{name}_step"], [name])]
-    nodes += graph.node
-    del graph.node[:]
-    graph.node.extend(nodes)
-    return model.SerializeToString()
+    for node in reversed(nodes):
+        graph.node.insert(0, node)

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from onchip.exporting.interface import INPUT
 from onchip.exporting.onnx.builder import Builder, ints
+from onchip.runtime.onnx_file import INPUT
 from onchip.runtime.preprocess import Preprocess
 
 RESIZED = "resized_pixels"

@@ -96,7 +96,7 @@ def _transpose(g: Builder, shape: Shape, x: Value, *, permutation: Order) -> Ord
 def _broadcast(g: Builder, shape: Shape, x: Operand, axes: Order) -> str | Ordered:
     if isinstance(x, Value) and x.ndim == 2 and shape == (x.shape[0], 1, 1, x.shape[1]):
         # A value for each channel. Convolutions leave the image that it will meet channels-first.
-        return g.node("Unsqueeze", g.get(x), ints([2, 3])), (0, 3, 1, 2)
+        return g.reshape(g.get(x), (*x.shape, 1, 1)), (0, 3, 1, 2)
     thin = [x.shape[axes.index(axis)] if axis in axes else 1 for axis in range(len(shape))]
     name = g.reshape(g.get(x), thin)
     return name if tuple(thin) == shape else g.node("Expand", name, g.sizes(shape))

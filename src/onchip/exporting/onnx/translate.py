@@ -9,10 +9,11 @@ import onnx
 from onnx import helper
 
 import onchip
-from onchip.exporting.interface import INPUT, OUTPUT_SCOPE, in_order
+from onchip.exporting.interface import OUTPUT_SCOPE, in_order
 from onchip.exporting.onnx.builder import Builder, Operand, Value, unsupported
 from onchip.exporting.onnx.rules import RULES, slice_of
 from onchip.exporting.trace import Op, Tensor, trace
+from onchip.runtime.onnx_file import INPUT
 
 OPSET, IR_VERSION = 18, 8
 PRIMES = (10_007, 10_009, 10_037, 10_039)
@@ -34,7 +35,8 @@ def translate(
         g.prefix = f"{OUTPUT_SCOPE}_" if OUTPUT_SCOPE in op.scope else ""
         known |= zip(op.outputs, _write(g, op, operands), strict=True)
     outputs = in_order(program.outputs)
-    for name, tensor in outputs.items():
+    # The main output comes last, because OpenCV's `forward()` returns the last node's result.
+    for name, tensor in reversed(outputs.items()):
         g.nodes.append(helper.make_node("Identity", [g.get(known[tensor])], [name], name))
     start, *ends = (
         helper.make_tensor_value_info(

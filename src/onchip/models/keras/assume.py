@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal
 
-from onchip.core.notes import note
 from onchip.core.text import first_few
 from onchip.data.dataset import Dataset
 from onchip.data.sources.names import names_from, titled
@@ -15,6 +14,7 @@ from onchip.recipes.recipe import Input
 from onchip.recipes.resolve import preprocess_for
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError
+from onchip.runtime.notes import note
 from onchip.runtime.preprocess import Preprocess
 
 Scale = tuple[tuple[float, ...], tuple[float, ...]]

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from onchip.core.notes import note
 from onchip.core.validation import from_dict
 from onchip.models.keras import KERAS, assume, layers, network
 from onchip.models.keras.assume import KerasHints
@@ -16,6 +15,7 @@ from onchip.runs.model import Head, Model, ModelCard, Weights
 from onchip.runtime.classes import ImageClass, TaskName
 from onchip.runtime.errors import InputError
 from onchip.runtime.label_space import LabelSpace
+from onchip.runtime.notes import note
 from onchip.runtime.preprocess import Preprocess
 
 BLUE_FIRST = "onchip_blue_first"

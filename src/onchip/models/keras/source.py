@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from onchip.core.keras import load_keras
-from onchip.core.notes import note, warn
 from onchip.data.sources.names import names_from
 from onchip.models.keras import assume, files, graph, layers, weights
 from onchip.models.keras.assume import KerasHints
@@ -25,6 +24,7 @@ from onchip.recipes import load
 from onchip.recipes.resolve import preprocess_for
 from onchip.runs.model import Model, ModelCard, Weights
 from onchip.runtime.errors import InputError
+from onchip.runtime.notes import note, warn
 
 MAX_JSON_FILES = 50
 TEACHABLE_MACHINE_LABELS = "labels.txt"

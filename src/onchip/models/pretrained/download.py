@@ -11,9 +11,9 @@ import safetensors
 from huggingface_hub import constants, errors, utils
 
 from onchip.core.files import replacing
-from onchip.core.notes import say
 from onchip.core.progress import progress
 from onchip.core.text import format_bytes
+from onchip.runtime.notes import say
 
 TEXT_TOWER = ("text_model.", "logit_")
 """How the names of the tensors begin that only a comparison with text needs."""

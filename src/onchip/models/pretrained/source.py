@@ -10,10 +10,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from onchip.core.notes import warn
 from onchip.core.validation import convert
 from onchip.runtime.classes import ImageClass
 from onchip.runtime.errors import InputError, require
+from onchip.runtime.notes import warn
 
 WEIGHTS = "model.safetensors"
 IMAGE_TOWER = "image_tower.safetensors"

@@ -8,9 +8,9 @@ import platform
 import sys
 from typing import Literal
 
-from onchip.core import notes
 from onchip.hardware import host
 from onchip.ops.fused import ffi
+from onchip.runtime import notes
 
 Precision = Literal["float32", "bfloat16", "int8"]
 

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import re
+import secrets
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,11 +15,11 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.exceptions import HTTPException
 
-import onchip
-from onchip.runtime.errors import OnchipError
-from onchip.serving import schema
-from onchip.serving.batcher import Batcher, Rejection
-from onchip.serving.limits import Refused, overloaded
+from .. import __version__
+from ..errors import OnchipError
+from . import schema
+from .batcher import Batcher, Rejection
+from .limits import Refused, overloaded
 
 MAX_FILES = 64
 MAX_WAITING_IMAGES = 128
@@ -34,12 +35,13 @@ Upload = tuple[str | None, bytes]
 def create_app(batcher: Batcher, name: str) -> FastAPI:
     """The app that serves the model of `batcher`, which its page calls `name`."""
     # FastAPI's documentation pages would load scripts from the internet.
-    app = FastAPI(title="onchip", version=onchip.__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="onchip", version=__version__, docs_url=None, redoc_url=None)
     for kind in (Refused, HTTPException, RequestValidationError, OnchipError):
         app.add_exception_handler(kind, _error_response)
     predictor, waiting = batcher.predictor, 0
     page = Path(__file__).with_name("page.html").read_text("utf-8")
-    page_headers = {"Content-Security-Policy": _content_policy(page)}
+    page_headers = {"Content-Security-Policy": _content_policy(page), "Cache-Control": "no-store"}
+    instance = secrets.token_hex(8)
 
     @app.post("/predict", responses=schema.PREDICT_RESPONSES, openapi_extra=schema.PREDICT_BODY)
     async def predict(
@@ -53,7 +55,8 @@ def create_app(batcher: Batcher, name: str) -> FastAPI:
             raise overloaded()
         waiting += len(uploads)
         try:
-            return JSONResponse({"predictions": await _predictions(batcher, uploads, top)})
+            predictions = await _predictions(batcher, uploads, top)
+            return JSONResponse({"predictions": predictions}, headers={"Onchip-Instance": instance})
         finally:
             waiting -= len(uploads)
 
@@ -62,6 +65,7 @@ def create_app(batcher: Batcher, name: str) -> FastAPI:
         """Describe the model, and count what it has answered."""
         return schema.Health(
             model=name,
+            instance=instance,
             task=predictor.label_space.task,
             classes=predictor.classes,
             decimals=predictor.label_space.decimals,
@@ -109,7 +113,7 @@ async def _predictions(batcher: Batcher, uploads: list[Upload], top: int) -> lis
                 if answer.too_large:
                     raise Refused(413, cause, "Send a smaller image.")
                 raise Refused(400, cause, HOW_TO_SEND)
-            predictions.append(answer | {"path": name})
+            predictions.append({**answer, "path": name})
     finally:
         for future in futures:
             future.cancel()

@@ -5,7 +5,7 @@ import socket
 import sys
 from collections.abc import Sequence
 
-from onchip.runtime.errors import InputError
+from ..errors import InputError
 
 HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::[0-9]{1,5})?")
 

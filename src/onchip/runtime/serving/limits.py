@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from onchip.serving.address import host_name
+from .address import host_name
 
 MAX_BODY_BYTES = 32_000_000
 MAX_HELD_BYTES = 256_000_000

@@ -1,27 +1,29 @@
 """Runs Uvicorn on a thread until it is stopped."""
 
 import atexit
+import contextlib
 import html
 import ipaddress
+import signal
 import socket
 import threading
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
 
 import uvicorn
 
-from onchip.core.notes import warn
-from onchip.runtime.errors import OnchipError
-from onchip.runtime.predictor import Predictor
-from onchip.serving.app import create_app
-from onchip.serving.batcher import Batcher
-from onchip.serving.limits import HeaderTimeout, Limits
+from ..errors import OnchipError
+from ..notes import say, warn
+from ..predictor import Predictor
+from .app import create_app
+from .batcher import Batcher
+from .limits import HeaderTimeout, Limits
 
 SHUTDOWN_SECONDS = 25
 """Within the 30 that Kubernetes allows between SIGTERM and SIGKILL."""
 
 
-class Server(dict[str, Any]):
+class Server(dict[Literal["url", "task", "classes", "device"], Any]):
     """A running server, and the result of `onchip.serve`: `url`, `task`, `classes`, `device`."""
 
     def __init__(
@@ -58,17 +60,23 @@ class Server(dict[str, Any]):
             self._join(0.01)
         if address.is_unspecified:
             host = "::1" if address.version == 6 else "127.0.0.1"
-        super().__init__(
-            url=f"http://[{host}]:{port}" if address.version == 6 else f"http://{host}:{port}",
-            task=predictor.label_space.task,
-            classes=predictor.classes,
-            device=predictor.forward.device,
-        )
+        self["url"] = f"http://[{host}]:{port}" if address.version == 6 else f"http://{host}:{port}"
+        self["task"], self["classes"] = predictor.label_space.task, predictor.classes
+        self["device"] = predictor.forward.device
 
     def wait(self) -> None:
         """Block until the server is stopped."""
         while self._thread.is_alive():
             self._join(0.25)  # On Windows, Ctrl-C does not interrupt an endless wait.
+
+    def run_until_signal(self, announce: Callable[[], object]) -> None:
+        """Call `announce`, and serve until SIGTERM or Ctrl-C. Only the main thread may do this."""
+        # In place before the URL is printed, after which a client may be waiting for an answer.
+        signal.signal(signal.SIGTERM, lambda number, frame: self.request_stop())
+        with self, contextlib.suppress(KeyboardInterrupt):
+            announce()
+            say("The model is ready. Ctrl-C stops the server.")
+            self.wait()
 
     def request_stop(self) -> None:
         """Begin to stop, without waiting. A signal handler may call this."""

@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import queue
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
-from onchip.runtime import decode
-from onchip.runtime.predictor import Prediction, Predictor
-from onchip.runtime.threads import thread_count
+from .. import decode
+from ..predictor import Predictor
+from ..threads import thread_count
 
 JPEG = b"\xff\xd8\xff"
 MAX_BATCH = 64
@@ -29,12 +31,13 @@ class Rejection:
     """The file may be sound, but it is over the server's limit."""
 
 
-Pending = Future[Prediction | Rejection]
+Pending = Future[Mapping[str, Any] | Rejection]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
     pixels: np.ndarray
+    more_frames: bool
     top: int
     answer: Pending
 
@@ -68,18 +71,18 @@ class Batcher:
         if not answer.set_running_or_notify_cancel():
             return
         try:
-            pixels = self._pixels(content)
+            read = self._pixels(content)
         except decode.Unreadable as why:
             answer.set_result(Rejection(str(why)))
         except Exception as error:
             answer.set_exception(error)
         else:
-            if isinstance(pixels, Rejection):
-                answer.set_result(pixels)
+            if isinstance(read, Rejection):
+                answer.set_result(read)
             else:
-                self._ready.put(_Job(pixels, top, answer))
+                self._ready.put(_Job(*read, top, answer))
 
-    def _pixels(self, content: bytes) -> np.ndarray | Rejection:
+    def _pixels(self, content: bytes) -> tuple[np.ndarray, bool] | Rejection:
         # Opening a WebP or an animated image allocates its canvas, which `decode` does not count.
         is_jpeg = content.startswith(JPEG)
         with contextlib.ExitStack() as opening:
@@ -93,7 +96,8 @@ class Batcher:
             limit = f"the limit of {MAX_DECODING_BYTES:,} bytes"
             return Rejection(f"decoding it takes more than {limit}", too_large=True)
         with self._memory.hold(0 if is_jpeg else size):
-            return decode.pixels_of(content, self.predictor.preprocess)
+            picture = decode.picture_of(content, self.predictor.preprocess)
+            return picture.fit(self.predictor.preprocess), picture.more_frames
 
     def _work(self) -> None:
         while True:
@@ -116,7 +120,8 @@ class Batcher:
                 job.answer.set_exception(error)
         else:
             for row, job in enumerate(jobs):
-                job.answer.set_result(by_top[job.top][row])
+                remark = {"first_frame_only": True} if job.more_frames else {}
+                job.answer.set_result({**by_top[job.top][row], **remark})
 
 
 def _cost(header: decode.Opened) -> tuple[int, int]:

@@ -20,6 +20,9 @@ class Prediction(BaseModel):
     labels: list[str] = Field([], description="For several labels: those that apply.")
     confidences: list[float] = Field([], description="For several labels: one for each of them.")
     value: float | None = Field(None, description="For a number: its value.")
+    probabilities: dict[str, float] = Field({}, description="Of every class, by name.")
+    distance: float | None = Field(None, description="From the training images.")
+    first_frame_only: bool = Field(False, description="Present if the file has further frames.")
     unknown: bool | None = Field(
         description="Whether the image is unlike the training images; null if the run cannot tell."
     )
@@ -41,6 +44,7 @@ class Failure(BaseModel):
 class Health(BaseModel):
     status: Literal["ok"] = "ok"
     model: str
+    instance: str = Field(description="Changes at each start, like the header Onchip-Instance.")
     task: str
     classes: list[str]
     decimals: int | None = Field(description="For a number: how many decimals are worth showing.")

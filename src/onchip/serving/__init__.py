@@ -1,1 +1,0 @@
-"""A model behind HTTP: the app, its limits, request batching, and the page."""
