@@ -4,7 +4,8 @@ import tempfile
 # Set before JAX or a cloud client loads. These libraries ask a metadata server unless told not to.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 # One cache for the whole suite, apart from the user's, so that tests share compiled programs.
-_cache = tempfile.TemporaryDirectory(prefix="onchip-tests-")
+# Windows cannot delete the lock file that this process holds in it.
+_cache = tempfile.TemporaryDirectory(prefix="onchip-tests-", ignore_cleanup_errors=True)
 os.environ["ONCHIP_CACHE"] = _cache.name
 
 from pathlib import Path  # noqa: E402

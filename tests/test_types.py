@@ -38,8 +38,9 @@ def test_a_result_has_the_keys_and_values_of_its_type(name, tmp_path, monkeypatc
     kind, (_, printed) = getattr(results, f"{name.title()}Result"), surface.result(name)
     assert typing.get_type_hints(getattr(onchip, name))["return"] is kind
     msgspec.convert(printed, kind)
-    # A recipe and the parts of a stored record may have further keys.
-    assert [key for key in unnamed_keys(printed, kind) if ".settings." not in key] == []
+    # A recipe has further keys.
+    unnamed = [key for key in unnamed_keys(printed, kind) if ".settings." not in key]
+    assert not unnamed, " ".join(unnamed)
 
 
 @pytest.mark.long

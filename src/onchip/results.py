@@ -244,6 +244,11 @@ class PlanResult(TypedDict):
     notes: list[str]
 
 
+class BenchReceipt(HardwareRecord):
+    seconds: dict[str, float]
+    bottleneck: str
+
+
 class BenchRow(TypedDict, total=False):
     """One that was not `measured` has only what was asked for, and the `reason`."""
 
@@ -259,7 +264,14 @@ class BenchRow(TypedDict, total=False):
     model: ModelRecord
     settings: Settings
     data: dict[str, Any] | None
-    receipt: HardwareRecord
+    receipt: BenchReceipt
+    steps: int
+    compile_s: float
+    compile_cached: bool
+    peak_memory_bytes: int | None
+    share_of_peak: float | None
+    joules_per_image: float | None
+    samples_ms: list[float]
     target_accuracy: float | None
     to_target: dict[str, Any] | None
     seeds: list[dict[str, Any]]

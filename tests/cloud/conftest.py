@@ -15,11 +15,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cloud.standin import gcloud as standin
 from helpers import written
 
 from onchip.cloud import gcloud, lifecycle, workers
 from onchip.runs import formats
+
+pytest.importorskip("fcntl", reason="the mock gcloud needs a POSIX system")
+from cloud.standin import gcloud as standin
 
 STANDIN = Path(__file__).with_name("standin")
 FORBIDDEN = (

@@ -124,7 +124,7 @@ def test_against_names_the_images_on_which_two_devices_differ(brightest, folders
     real, data = scoring.compare_devices, folders(cat="cc", dog="d")
     same = score(brightest, data, against="cpu")["against"]
     assert (same["same"], same["count"], same["largest_difference"]) == (3, 3, 0)
-    monkeypatch.setattr(scoring, "compare_devices", with_dog_and_fox_swapped)
+    monkeypatch.setattr("onchip.api.eval.compare_devices", with_dog_and_fox_swapped)
     other = score(brightest, data, against="cpu")["against"]
     assert (other["same"], other["accuracy"]) == (2, 2 / 3)
     assert other["largest_difference"] == pytest.approx(0.7)

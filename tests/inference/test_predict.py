@@ -157,7 +157,7 @@ def test_top_lists_classes_in_order_and_in_the_table(brightest, folders, tmp_pat
 
 
 def test_a_callback_takes_the_predictions_batch_by_batch(brightest, monkeypatch, folders):
-    monkeypatch.setattr("onchip.inference.selection.batch_size_for", lambda *_: 2)
+    monkeypatch.setattr("onchip.inference.forward.batch_size_for", lambda *_: 2)
     data, seen = folders(cat="cdfcdfc") / "cat", []
     for name in ("2.png", "3.png"):  # A whole batch.
         (data / name).write_bytes(b"")

@@ -20,7 +20,7 @@ def clip(path, frames=FRAMES, degrees=0, mirrored=False):
     av = pytest.importorskip("av")
     with av.open(str(path), "w") as file:
         stream = file.add_stream("mpeg4", rate=10, bit_rate=10**6)
-        stream.height, stream.width = frames.shape[1:]
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:]
         if degrees or mirrored:
             stream.set_display_rotation(degrees, hflip=mirrored)
         for frame in frames:

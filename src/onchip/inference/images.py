@@ -36,7 +36,7 @@ def listed(images: Any) -> Any:
 
 
 def _unchanging(image: Any) -> Any:
-    if isinstance(image, Image.Image):
+    if isinstance(image, Image.Image) or getattr(image, "dtype", None) == np.uint8:
         with contextlib.suppress(decode.Unreadable):  # It is reported when it is read.
             return _encoded(image, "the image")
     return image.copy() if isinstance(image, np.ndarray | bytearray) else image

@@ -56,7 +56,21 @@ class Seconds(TypedDict):
     reporting: float
 
 
-class Timing(TypedDict):
+class _Parts(TypedDict, total=False):
+    """`Seconds`, summed over the processes."""
+
+    startup_s: float
+    data_s: float
+    compile_s: float
+    waiting_s: float
+    steps_s: float
+    evaluation_s: float
+    checkpoints_s: float
+    saving_s: float
+    reporting_s: float
+
+
+class Timing(_Parts):
     total_s: Amount
     images_per_s: Positive | None
 
@@ -95,6 +109,7 @@ class Stretch(HardwareRecord, TimeAndPrice):
 
 class Receipt(HardwareRecord):
     bottleneck: str
+    images_per_s_range: NotRequired[tuple[float, float] | None]
     stretches: Annotated[list[Stretch], Meta(min_length=1)]
     """One for each process that has worked on the run."""
 

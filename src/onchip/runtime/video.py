@@ -93,16 +93,22 @@ def _of_animation(path: str, wanted: Callable[[float], bool]) -> Iterator[Frame]
 
 def _of_video(path: str, wanted: Callable[[float], bool]) -> Iterator[Frame]:
     av, start, time = optional("av"), None, None
-    limits = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
+    options: Any = {
+        "container_options": {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
+    }
+    if av.__version__.startswith(
+        "18."
+    ):  # The last for Python 3.11 refuses tags that are not UTF-8.
+        options["metadata_errors"] = "replace"
     try:
         with (
             Path(path).expanduser().open("rb") as file,
-            av.open(file, "r", container_options=limits, metadata_errors="replace") as container,
+            av.open(file, "r", **options) as container,
         ):
             if not container.streams.video:
                 raise Unreadable("it has no video track")
             stream = container.streams.best("video")
-            if stream.width * stream.height > MAX_PIXELS:
+            if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
                 raise Unreadable(TOO_LARGE)
             for number, frame in enumerate(container.decode(stream)):
                 stamp = number / (stream.guessed_rate or 25) if frame.time is None else frame.time

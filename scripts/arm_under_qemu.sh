@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Runs Python for 64-bit Arm Linux, with onchip installed, under QEMU on another processor.
+#
+#   scripts/arm_under_qemu.sh -m onchip train sample --recipe mnist-mlp --device cpu
+#   cd BUNDLE && .../arm_under_qemu.sh -m onchip_runtime predict photo.jpg
+#
+# It needs micromamba, uv and Debian's qemu-user. The first call installs about 2 GB in $ONCHIP_ARM.
+set -euo pipefail
+project=$(cd "$(dirname "$0")/.." && pwd)
+home=${ONCHIP_ARM:-${XDG_CACHE_HOME:-$HOME/.cache}/onchip-arm}
+packages=$home/lib/python3.12/site-packages
+export TPU_SKIP_MDS_QUERY=1 AWS_EC2_METADATA_DISABLED=true NO_GCE_CHECK=true
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
+
+if [ ! -e "$home/ready" ]; then
+    micromamba create -y -q -p "$home" --platform linux-aarch64 -c conda-forge \
+        python=3.12 'sysroot_linux-aarch64>=2.28' libstdcxx
+    uv pip install --quiet --python-version 3.12 --python-platform aarch64-manylinux_2_28 \
+        --target "$packages" "$project[onnx,serve]"
+    # The checkout takes the place of the installed copy.
+    rm -r "$packages/onchip"
+    touch "$home/ready"
+fi
+echo "$project/src" >"$packages/onchip.pth"
+# A Raspberry Pi 4's core.
+exec qemu-aarch64 -cpu cortex-a72 -L "$home/aarch64-conda-linux-gnu/sysroot" \
+    -E "LD_LIBRARY_PATH=$home/lib" "$home/bin/python3.12" "$@"
