@@ -25,9 +25,22 @@ if [ ! -e "$home/ready" ]; then
     # The checkout takes the place of the installed copy.
     rm -r "$packages/onchip"
     wine winecfg -v win10
-    # Wine 8 lacks WMI, CopyFile2, and the source of random numbers that Rust's libraries use.
+    # Wine 8 lacks WMI, CopyFile2, the final names of long paths, and the source of random numbers
+    # that Rust's libraries use.
     rm "$python/DLLs/_wmi.pyd"
-    echo 'import _winapi; del _winapi.CopyFile2' >"$packages/sitecustomize.py"
+    cat >"$packages/sitecustomize.py" <<'PYTHON'
+import _winapi, ntpath
+del _winapi.CopyFile2
+final_name = ntpath._getfinalpathname
+def long_final_name(path):
+    try:
+        return final_name(path)
+    except OSError as error:
+        if error.winerror != 234:
+            raise
+        return ntpath.abspath(path)
+ntpath._getfinalpathname = long_final_name
+PYTHON
     x86_64-w64-mingw32-gcc -shared -x c - -ladvapi32 \
         -o "$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll" <<'C'
 #include <windows.h>

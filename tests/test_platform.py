@@ -1,4 +1,4 @@
-"""What differs between Windows and the other systems. `scripts/windows_under_wine.sh` runs it too."""
+"""What differs between Windows and the other systems."""
 
 import json
 import os
@@ -17,6 +17,13 @@ import onchip
 pytestmark = pytest.mark.slow
 
 CLASSES = "Äpfel", "猫", "собака"
+# Presses Ctrl-C in the console of another process.
+CTRL_C = """
+import ctypes, sys
+system = ctypes.windll.kernel32
+system.FreeConsole(), system.SetConsoleCtrlHandler(None, True)
+assert system.AttachConsole(int(sys.argv[1])) and system.GenerateConsoleCtrlEvent(0, 0)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -61,23 +68,29 @@ def test_files_that_a_loaded_model_came_from_can_be_replaced_and_the_cache_clear
     assert len({model.predict(blank)[0]["label"] for model in models}) == 1
 
 
-def test_ctrl_c_saves_the_run_and_resume_continues_it(tmp_path):
-    recipe = written(tmp_path / "long.toml", TINY_CNN.replace("steps = 24", "steps = 1000000"))
-    words = ["train", stripes_file(tmp_path / "data.npz"), "--recipe", recipe, "--device", "cpu"]
-    words += ["--out", tmp_path / "run"]
-    # Windows can send only Ctrl-Break to one process; Ctrl-C would reach the tests too.
-    windows, metrics = sys.platform == "win32", tmp_path / "run" / "metrics.jsonl"
-    flags = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP} if windows else {}
+def interrupted(words, metrics):
+    """The result of a command, after Ctrl-C once it has added to the file `metrics`."""
+    before, windows = metrics.stat().st_size if metrics.exists() else 0, sys.platform == "win32"
+    flags = {"creationflags": subprocess.CREATE_NO_WINDOW} if windows else {}  # Its own console.
     with subprocess.Popen([*COMMAND, *words, "--json"], stdout=subprocess.PIPE, **flags) as process:
         try:
-            while not (metrics.exists() and metrics.stat().st_size):
+            while not (metrics.exists() and metrics.stat().st_size > before):
                 assert process.poll() is None
                 time.sleep(0.05)
-            process.send_signal(signal.CTRL_BREAK_EVENT if windows else signal.SIGINT)
+            if windows:
+                subprocess.run([sys.executable, "-c", CTRL_C, str(process.pid)], check=True)
+            else:
+                process.send_signal(signal.SIGINT)
             printed = process.communicate(timeout=60)[0]
         finally:
             process.kill()
     assert process.returncode == onchip.Interrupted.exit_status
-    steps = json.loads(printed)["steps"]
-    resumed = command_json(*words, "--resume", "--max-steps", steps + 5)
-    assert (resumed["steps"], len(resumed["receipt"]["stretches"])) == (steps + 5, 2)
+    return json.loads(printed)
+
+
+def test_ctrl_c_saves_the_run_and_resume_continues_it(tmp_path):
+    recipe = written(tmp_path / "long.toml", TINY_CNN.replace("steps = 24", "steps = 1000000"))
+    words = ["train", stripes_file(tmp_path / "data.npz"), "--recipe", recipe, "--device", "cpu"]
+    words, metrics = [*words, "--out", tmp_path / "run"], tmp_path / "run" / "metrics.jsonl"
+    first, second = interrupted(words, metrics), interrupted([*words, "--resume"], metrics)
+    assert second["receipt"]["stretches"][1]["first_step"] == first["steps"] < second["steps"]
