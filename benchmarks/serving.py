@@ -31,6 +31,7 @@ DEVICES = ("cpu",)
 CLIENTS = (1, 16)
 WARM_UP = 200
 PEER = ("onnx", "onnxruntime")
+BARE = "ONNX Runtime"
 SERVER = ("fastapi", "uvicorn", "python_multipart")
 
 
@@ -113,19 +114,46 @@ def _frame_ms(path: str, peer: bool, resized: bool, frame: np.ndarray, seconds: 
 
 def _frame(options: argparse.Namespace, report: Report, scratch: Path) -> None:
     frame, exported = np.asarray(_photo(options)), _export(options, scratch)
-    with _process() as ours, _process() as theirs:
+    models = {"onchip": options.run, "onchip, ONNX file": exported, BARE: exported}
+    with contextlib.ExitStack() as stack:
+        pools = {name: stack.enter_context(_process()) for name in models}
 
-        def measure(peer: bool, resized: bool) -> float:
-            pool, path = (theirs, exported) if peer else (ours, options.run)
-            return pool.submit(_frame_ms, path, peer, resized, frame, options.seconds).result()
+        def measure(name: str, resized: bool) -> float:
+            arguments = models[name], name == BARE, resized, frame, options.seconds
+            return pools[name].submit(_frame_ms, *arguments).result()
 
         for resized, what in ((False, "640x480 array"), (True, "array of the model's size")):
-            names = {"onchip": False, "ONNX Runtime": True}
-            measures = {name: functools.partial(measure, p, resized) for name, p in names.items()}
+            measures = {name: functools.partial(measure, name, resized) for name in models}
             ms = _alternate(options.rounds, measures)
-            cells = {"input": what} | {name: f"{value:.2f} ms" for name, value in ms.items()}
-            ratio = ms["ONNX Runtime"] / ms["onchip"]
-            report.add("One frame", cells | {"speed": f"{ratio:.2f}x"}, ms)
+            cells = {name: f"{value:.2f} ms, {ms[BARE] / value:.2f}x" for name, value in ms.items()}
+            report.add("One frame", {"input": what} | cells, ms)
+
+
+def _bundle(options: argparse.Namespace, report: Report, scratch: Path) -> None:
+    """In a new environment that has only the bundle's requirements."""
+    bundle, place, photo = scratch / "bundle", scratch / "environment", scratch / "photo.jpg"
+    python("-m", "onchip", "export", options.run, "--to", "bundle", "--out", bundle)
+    python("-m", "venv", "--without-pip", place)
+    own = str(place / ("Scripts" if sys.platform == "win32" else "bin") / "python")
+    python("-m", "pip", "--python", own, "install", "-r", bundle / "requirements.txt")
+    size = sum(f.stat().st_size for f in place.rglob("*") if f.is_file() and not f.is_symlink())
+    photo.write_bytes(_jpeg(_photo(options)))
+    bare = (
+        "import sys, PIL.Image; from benchmarks.frameworks.onnx_serving import Model; "
+        "print(Model(sys.argv[1]).predict(PIL.Image.open(sys.argv[2])))"
+    )
+    starts = {
+        "bundle": lambda: python(
+            "-m", "onchip_runtime", "predict", photo, executable=own, PYTHONPATH=str(bundle)
+        ),
+        BARE: lambda: python("-c", bare, bundle / "model.onnx", photo, executable=own),
+    }
+    peaks = {name: start().peak_bytes or 0 for name, start in starts.items()}
+    timed = {name: lambda start=start: start().seconds for name, start in starts.items()}
+    for name, seconds in _alternate(options.rounds, timed).items():
+        cells = {"what": name, "first answer": f"{seconds:.2f} s"}
+        cells |= {"peak memory": f"{peaks[name] / 1e6:.0f} MB", "packages": f"{size / 1e6:.0f} MB"}
+        report.add("Bundle", cells, {"seconds": seconds, "peak_bytes": peaks[name], "bytes": size})
 
 
 @contextlib.contextmanager
@@ -241,6 +269,7 @@ def _memory(options: argparse.Namespace, report: Report, scratch: Path) -> None:
 
 PARTS = {
     "frame": (_frame, PEER),
+    "bundle": (_bundle, (*PEER, "pip")),
     "http": (_http, PEER + SERVER),
     "endurance": (_endurance, SERVER),
     "memory": (_memory, ()),
