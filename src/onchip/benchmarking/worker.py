@@ -46,7 +46,7 @@ def _end_with_parent() -> None:
     if sys.platform == "win32":  # There a pending read of stdin blocks the loading of libraries.
         import psutil
 
-        psutil.Process(os.getppid()).wait()
+        psutil.Process(psutil.Process().ppid()).wait()
     else:
         os.read(0, 1)
     os._exit(1)
