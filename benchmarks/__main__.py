@@ -15,6 +15,7 @@ SUITES = (
     "accuracy",
     "photos",
     "domains",
+    "labelling",
     "agreement",
     "serving",
     "mobile",

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from onchip.api.doctor import doctor
     from onchip.api.eval import eval
     from onchip.api.export import export
+    from onchip.api.label import label
     from onchip.api.load import load
     from onchip.api.plan import plan
     from onchip.api.predict import predict
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from onchip.api.report import report
     from onchip.api.review import review
     from onchip.api.serve import serve
+    from onchip.api.similar import similar
     from onchip.api.tpu import tpu
     from onchip.api.train import train
     from onchip.runtime.prediction import Prediction, as_columns
@@ -49,6 +51,7 @@ __all__ = [
     "doctor",
     "eval",
     "export",
+    "label",
     "load",
     "plan",
     "predict",
@@ -56,6 +59,7 @@ __all__ = [
     "report",
     "review",
     "serve",
+    "similar",
     "tpu",
     "train",
 ]

@@ -35,6 +35,7 @@ class TrainConfig:
     """The arguments of `onchip.train`, which documents them. None means not given."""
 
     data: Any = None
+    more_data: Sequence[Any] = ()
     classes: Any = None
     strict: bool = False
     cache: PathLike | None = None

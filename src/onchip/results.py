@@ -164,6 +164,17 @@ class ReviewResult(Scores):
     page: str
 
 
+class Match(TypedDict):
+    path: str
+    similarity: float
+
+
+class SimilarResult(TypedDict):
+    matches: list[Match]
+    features: FeatureWork
+    skipped: list[SkippedFile]
+
+
 class ReportResult(TypedDict):
     report: str
     status: str

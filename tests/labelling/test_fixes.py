@@ -111,3 +111,20 @@ def test_arrays_are_fixed_by_row_and_are_not_changed(apply):
     data = np.zeros((4, 8, 8), np.uint8), labels
     assert apply(HEADER + "train/0,drop,,0\ntrain/2,relabel,1,0\n", data)[0] == {"train": ["1"] * 3}
     assert labels.tolist() == [0, 1, 0, 1]
+
+
+def test_new_labels_and_classes_reach_images_that_have_none(apply, tmp_path):
+    for shade, name in enumerate(["cat/1", "cat/2", "dog/3", "unsorted/4", "unsorted/5", "6", "7"]):
+        (path := tmp_path / "data" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), shade).save(path)
+    text = HEADER + "unsorted/4.png,relabel,fox,\n6.png,relabel,cat,\ndog/3.png,relabel,Fox,dog\n"
+    labels, record = apply(text, tmp_path / "data")
+    assert labels == {"train": ["cat", "cat", "fox", "fox", "cat"]}
+    assert (record["labelled"], record["new_classes"]) == (2, ["fox"])
+    fixed, _ = apply_fixes(open_data(tmp_path / "data"), tmp_path / "fixes.csv")
+    assert fixed.label_space.names == ["cat", "fox"] and not fixed.problems
+    assert len(fixed.unlabelled["train"]) == 2
+    ignored = apply(
+        HEADER + "cat/1.png,relabel,a,\n6.png,relabel,b;a,\n", tmp_path / "data", label="none"
+    )
+    assert sorted(ignored[0]["train"]) == [["a"], ["a", "b"]]

@@ -13,12 +13,7 @@ import onchip
 from onchip.cli import app
 from onchip.data.fixes import apply_fixes
 from onchip.data.sources import open_data
-from onchip.labelling import page as review_page
-from onchip.models.registry import build
-from onchip.ops.context import Compute
-from onchip.runs.model import Model, ModelCard, encode_model
-from onchip.runtime.classes import ImageClass
-from onchip.runtime.preprocess import Preprocess
+from onchip.labelling import lists
 
 pytestmark = pytest.mark.slow
 
@@ -28,18 +23,10 @@ WRONG = {3: 1, 7: 2, 11: 0}
 
 
 @pytest.fixture(scope="module")
-def top(tmp_path_factory):
+def top(tmp_path_factory, backbone):
     """A small backbone, and photos with three wrong labels, an outlier and a copy."""
     top = tmp_path_factory.mktemp("review")
-    card = ModelCard(
-        architecture="stack",
-        options={"layers": [{"type": "dense", "units": 128, "activation": "relu"}]},
-        classes=tuple(map(ImageClass.of, "ab")),
-        preprocess=Preprocess(height=12, width=12, channels=1),
-    )
-    (top / "model.safetensors").write_bytes(
-        b"".join(encode_model(Model(card, *build(card, Compute()).init(0))))
-    )
+    shutil.copy(backbone, top)
     images, labels = stripes(60, side=12)
     images[30, :, 3:] = 0
     for row, (pixels, label) in enumerate(zip(images, labels, strict=True)):
@@ -100,15 +87,6 @@ def test_bad_input_is_refused_and_no_other_page_is_overwritten(top, tmp_path, mo
     assert (tmp_path / "review.html").read_text() == "mine"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
-    with playwright.sync_playwright() as started:
-        yield started.chromium.launch(executable_path=chromium)
-
-
 @pytest.fixture
 def visit(browser, top):
     context, problems = browser.new_context(offline=True), []
@@ -138,10 +116,11 @@ def test_choices_by_key_and_mouse_survive_a_reload_and_are_applied(top, result, 
         page.keyboard.press(key)
     third, other = page.locator(".item").nth(2), result["suspects"][2]
     (chosen,) = set(CLASSES) - {other["label"], other["suggested"]}
-    third.locator("select").focus()
-    third.locator("select").select_option(chosen)
+    third.locator(".other").click()
+    page.get_by_role("option", name=chosen).click()
+    page.get_by_text("1 kept, 2 relabelled").wait_for()
     page.click("text=Near-duplicates")
-    page.locator(".item .drop").nth(1).click()
+    page.locator(".item .drop").nth(1).dblclick()
     page.reload()
     assert page.inner_text("#progress") == "1 kept, 2 relabelled, 1 dropped"
     assert page.locator("[onclick]").count() == 0
@@ -177,15 +156,18 @@ def test_several_labels_and_numbers_can_be_edited(top, visit, tmp_path, task):
     page = visit("other.html")
     page.keyboard.press("l")
     if task == "multi":
-        page.locator("details input").nth(1).check()
+        page.get_by_role("option", name="1").click()
     else:
-        page.keyboard.type("12.5\n")
+        page.keyboard.type("12.5")
+    page.click("text=Apply")
+    page.get_by_text("1 relabelled").wait_for()
+    page.locator(".item .relabel").first.click()
     fixed, _ = apply_fixes(open_data((images, values), task=task), saved(page, tmp_path / "f.csv"))
     assert fixed.splits["train"].labels[4].tolist() == ([1, 1, 1] if task == "multi" else 12.5)
 
 
 def test_a_long_list_is_cut_and_drawn_as_it_is_reached(top, visit, monkeypatch):
-    monkeypatch.setattr(review_page, "MAX_SUSPECTS", 40)
+    monkeypatch.setattr(lists, "MAX_SUSPECTS", 40)
     images, labels = stripes(120, side=12)
     found = review(top, "long.html", (images, np.random.default_rng(0).permutation(labels)))
     page = visit("long.html")
@@ -196,3 +178,48 @@ def test_a_long_list_is_cut_and_drawn_as_it_is_reached(top, visit, monkeypatch):
     page.reload()
     assert page.locator(".item").count() == 40
     assert page.locator(".item:nth-child(31).current").count() == 1
+
+
+def test_the_label_list_commits_only_on_enter_and_undo_has_a_history(top, result, visit):
+    page = visit("first.html")
+    for key in ("l", "ArrowDown", "ArrowUp", "Escape"):
+        page.keyboard.press(key)
+    page.locator("dialog").wait_for(state="detached")
+    assert page.inner_text("#progress") == "0 kept, 0 relabelled, 0 dropped"
+    page.locator(".item .drop").nth(2).click()
+    page.locator(".item .keep").nth(0).click()
+    page.locator(".item .drop").nth(0).click()
+    page.locator(".item").nth(2).focus()
+    for wanted in ("1 kept, 0 relabelled, 1 dropped", "0 kept, 0 relabelled, 1 dropped"):
+        page.keyboard.press("u")
+        assert page.inner_text("#progress") == wanted
+    assert page.locator(".item").nth(2).get_attribute("data-action") == "drop"
+    page.set_viewport_size({"width": 800, "height": 300})
+    page.locator(".item").nth(2).scroll_into_view_if_needed()
+    page.keyboard.press("k")  # The current image is out of view.
+    assert page.inner_text("#progress") == "0 kept, 0 relabelled, 1 dropped"
+
+
+def test_keeping_one_copy_leaves_a_relabel_and_a_later_review_saves_earlier_choices(
+    top, result, visit, tmp_path, monkeypatch
+):
+    page = visit("first.html")
+    page.keyboard.press("r")
+    page.click("text=Near-duplicates")
+    page.locator(".item .other").nth(1).click()
+    page.get_by_role("option", name=CLASSES[0]).click()
+    page.get_by_text("2 relabelled").wait_for()
+    page.locator(".item .only").nth(1).click()
+    assert page.inner_text("#progress") == "0 kept, 2 relabelled, 1 dropped"
+    monkeypatch.setattr(lists, "MAX_SUSPECTS", 0)
+    review(top, "later.html")
+    file = saved(visit("later.html"), tmp_path / "fixes.csv")
+    assert apply_fixes(open_data(top / "photos"), file)[1]["relabelled"] == 2
+
+
+def test_suggested_numbers_lie_within_the_labels(top):
+    images, labels = stripes(60, side=12)
+    images[4], values = 255, (10.0 * labels + np.arange(60) / 100).astype(np.float32)
+    values[7] = -90
+    found = review(top, "numbers.html", (images, values), task="number")["suspects"]
+    assert found and all(0 <= suspect["suggested"] <= values.max() for suspect in found)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 
 from onchip.config import PathLike
 from onchip.core.files import cache_or_none, cache_root, write_whole
+from onchip.core.text import command_line
 from onchip.data.dataset import Dataset, is_labelled
 from onchip.data.examples import text_id
 from onchip.data.fixes import apply_fixes
@@ -140,7 +140,7 @@ def review(
         source=dataset.source,
         storage_key=f"onchip-review-1-{text_id(repr(identity)):016x}",
         summary=[score, " ".join(scores["advice"])],
-        command=shlex.join(["onchip", "train", *words]),
+        command=command_line(["onchip", "train", *words]),
         earlier=earlier,
     )
     write_whole(page, content)
@@ -229,11 +229,11 @@ def _lists(images: "Images", found: "Findings", space: LabelSpace) -> dict[str, 
     return {
         "suspects": [
             entry(row) | {"suggested": space.value(label), "score": float(score)}
-            for row, label, score in zip(*found.suspects, strict=True)
+            for row, label, score in zip(*found.lists.suspects, strict=True)
         ],
         "outliers": [
             entry(row) | {"distance": float(distance)}
-            for row, distance in zip(found.outliers, found.distances, strict=True)
+            for row, distance in zip(found.lists.outliers, found.distances, strict=True)
         ],
-        "duplicates": [list(map(entry, group)) for group in found.duplicates],
+        "duplicates": [list(map(entry, group)) for group in found.lists.duplicates],
     }

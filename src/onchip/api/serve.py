@@ -25,7 +25,7 @@ def serve(
     pixels: str | None = None,
     model_classes: Any = None,
     model_config: str | os.PathLike[str] | None = None,
-) -> "Server":
+) -> "Server[serving.Key]":
     """Serve a model over HTTP from a background thread, and return once it answers.
 
     Args:

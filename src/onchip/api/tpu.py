@@ -135,7 +135,7 @@ def _run(
 
 def _training_options(given: dict[str, Any]) -> dict[str, Any]:
     """The options that differ from `train`'s defaults, checked before anything is rented."""
-    known = inspect.signature(train).parameters
+    known = {n: p for n, p in inspect.signature(train).parameters.items() if n != "more_data"}
     for name, value in given.items():
         if name == "augment" and isinstance(value, list | tuple):
             value = given[name] = TrainConfig(augment=value).augment

@@ -30,7 +30,7 @@ from onchip.training.signals import Stop
 
 def train(
     data: Any,
-    *,
+    *more_data: Any,
     recipe: PathLike | Mapping[str, Any] | None = None,
     model: Any = None,
     out: PathLike | None = None,
@@ -81,6 +81,7 @@ def train(
     Args:
         data: A built-in name, a path, a bucket address, `(images, labels)` arrays, or the two pairs
             that Keras's `load_data` returns.
+        more_data: Further data, whose images and classes are added to those of `data`.
         recipe: How to train: a built-in recipe's name, a TOML file, or a dict with the same keys.
             By default one is chosen from the data and the device.
         model: An architecture, a hub name, an earlier run, a Keras file, a `flax.nnx.Module` or a

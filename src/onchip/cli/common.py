@@ -72,7 +72,7 @@ LabelOption = Annotated[
     str | None,
     typer.Option(
         metavar="COLUMN",
-        help="The labels' column, or folder[:N] or filename[:N].",
+        help="The labels' column, folder[:N], filename[:N] or none.",
         show_default=False,
     ),
 ]
@@ -217,6 +217,17 @@ ModelConfigOption = Annotated[
 ]
 
 
+HostOption = Annotated[
+    str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines connect.")
+]
+PortOption = Annotated[int, typer.Option(metavar="N", help="0 takes any that is free.")]
+AllowHostOption = Annotated[
+    list[str] | None, option("NAME", "Also answer to this host name. Can be repeated.")
+]
+BackboneOption = Annotated[
+    str | None, option("NAME", "Pretrained weights for the features. Default: as in train.")
+]
+ImageSizeOption = Annotated[int | None, option("N", "The side of the model's input.")]
 PriceOption = Annotated[
     float | None,
     typer.Option(metavar="USD", help="What this machine costs an hour.", show_default=False),

@@ -21,10 +21,8 @@ def review(
     ] = None,
     group_by: common.GroupByOption = None,
     classes: common.ClassesOption = None,
-    model: Annotated[
-        str | None, option("NAME", "Pretrained weights for the features. Default: as in train.")
-    ] = None,
-    image_size: Annotated[int | None, option("N", "The side of the model's input.")] = None,
+    model: common.BackboneOption = None,
+    image_size: common.ImageSizeOption = None,
     device: common.DeviceOption = "auto",
     precision: common.PrecisionOption = "auto",
     strict: common.StrictOption = False,

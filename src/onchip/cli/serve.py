@@ -1,6 +1,7 @@
 """`onchip serve`."""
 
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Any
 
 import typer
 
@@ -12,13 +13,9 @@ from onchip.runtime.notes import say
 
 def serve(
     run: common.RunArgument,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines connect.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", help="0 takes any that is free.")] = 8000,
-    allow_host: Annotated[
-        list[str] | None, common.option("NAME", "Also answer to this host name. Can be repeated.")
-    ] = None,
+    host: common.HostOption = "127.0.0.1",
+    port: common.PortOption = 8000,
+    allow_host: common.AllowHostOption = None,
     device: common.DeviceOption = "auto",
     precision: common.PrecisionOption = "auto",
     pixels: common.PixelsOption = None,
@@ -42,6 +39,11 @@ def serve(
             model_config=model_config,
         )
 
+    run_server(start, as_json, debug)
+
+
+def run_server(start: Callable[[], Any], as_json: bool, debug: bool) -> None:
+    """Call `start`, print the address of the server that it returns, and wait for a signal."""
     server: Any = common.run_command(
         start, lambda _: None, show_json=lambda _: None, as_json=as_json, debug=debug
     )

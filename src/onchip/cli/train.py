@@ -11,6 +11,10 @@ from onchip.cli.common import Result, echo, echo_row, echo_table, fraction_or_pa
 
 def train(
     data: common.DataArgument,
+    more_data: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MORE_DATA]...", help="To train on as well.", show_default=False),
+    ] = None,
     recipe: Annotated[
         str | None, option("NAME|FILE", "How to train; see `onchip recipe`. Default: by the data.")
     ] = None,
@@ -39,7 +43,7 @@ def train(
     encoding: common.EncodingOption = None,
     bands: common.BandsOption = None,
     fixes: Annotated[
-        str | None, option("FILE", "Apply the choices saved from `onchip review`.")
+        str | None, option("FILE", "Apply the choices saved by `onchip review` or `label`.")
     ] = None,
     teacher: Annotated[str | None, option("RUN", "Learn to answer as this run does.")] = None,
     unlabelled: Annotated[
@@ -88,7 +92,10 @@ def train(
     """Train a classifier, and print which hardware did the work."""
     settings = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
     settings["val"] = fraction_or_path(val)
-    common.run_command(lambda: onchip.train(**settings), _show_run, as_json=as_json, debug=debug)
+    sources = settings.pop("data"), *(settings.pop("more_data") or ())
+    common.run_command(
+        lambda: onchip.train(*sources, **settings), _show_run, as_json=as_json, debug=debug
+    )
 
 
 def _show_run(record: Any) -> None:

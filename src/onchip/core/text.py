@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import re
+import shlex
+import sys
 from collections.abc import Iterable, Sequence
 
 from onchip.runtime.errors import InputError
@@ -51,6 +53,16 @@ def first_few(names: list[str], limit: int = 5) -> str:
     """The first few of `names`, and how many more there are."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def command_line(words: Sequence[str]) -> str:
+    """`words` as one command, quoted for this system's shell. On Windows that is PowerShell."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    quoted = ("'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'" for word in words)
+    return " ".join(
+        w if re.fullmatch(r"[\w.:/\\-]+", w) else q for w, q in zip(words, quoted, strict=True)
+    )
 
 
 def duration(seconds: float) -> str:

@@ -236,7 +236,9 @@ class Cache:
                     append(stamps[position], result.facts, result.pixels)
                 for pixels, (known, append_other) in zip(result.others, more, strict=False):
                     if pixels is not None and not known[position]:
-                        append_other(stamps[position], result.facts[:2], pixels)
+                        append_other(
+                            stamps[position], result.facts[: len(fact_type(False))], pixels
+                        )
                 advance(1)
         return problems
 

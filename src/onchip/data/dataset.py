@@ -44,6 +44,8 @@ class Dataset:
     """Images that the index already had to leave out."""
     unlabelled: dict[str, Examples] = dataclasses.field(default_factory=dict)
     """For a labelled split, the images that still await their labels, as those in `unsorted/`."""
+    left_out: dict[str, Examples] = dataclasses.field(default_factory=dict)
+    """Other images that lack only a label: outside the class folders, or not in the table."""
 
     @functools.cached_property
     def label_space(self) -> LabelSpace:

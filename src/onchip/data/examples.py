@@ -11,6 +11,9 @@ from onchip.data.folder import Folder
 from onchip.runtime.labels import UNLABELLED as UNLABELLED
 from onchip.runtime.threads import in_parallel
 
+SMALLEST_HASH = 2**32
+"""A reader gives a row without a group its own row number, which means nothing in other data."""
+
 content_id = xxhash.xxh3_64_intdigest
 
 
@@ -91,3 +94,29 @@ class Files:
 
 
 Examples = Arrays | Files
+
+
+def concatenate(parts: Sequence[Examples]) -> Examples:
+    """The rows of all `parts` in order. They are all files, or all arrays of one shape."""
+    if len(parts) == 1:
+        return parts[0]
+    labels = np.concatenate([part.labels for part in parts])
+    if arrays := [part for part in parts if isinstance(part, Arrays)]:
+        numbers = [np.arange(len(a)) if a.numbers is None else a.numbers for a in arrays]
+        joined = np.concatenate(numbers)
+        pixels, distinct = (
+            np.concatenate([a.pixels for a in arrays]),
+            len(set(joined)) == len(joined),
+        )
+        return Arrays(arrays[0].name, pixels, labels, joined if distinct else None)
+    files = [part for part in parts if isinstance(part, Files)]
+    starts = np.cumsum([0, *(len(part.folders) for part in files)])
+    places = [
+        part.places + np.array([n, 0], np.int32) for part, n in zip(files, starts, strict=False)
+    ]
+    columns = {}
+    for name in dict.fromkeys(name for part in files for name in part.columns):
+        groups = np.concatenate([p.columns.get(name, np.zeros(len(p), np.uint64)) for p in files])
+        alone = np.arange(len(groups), dtype=np.uint64)
+        columns[name] = np.where(groups >= SMALLEST_HASH, groups, alone)
+    return Files([f for part in files for f in part.folders], np.vstack(places), labels, columns)

@@ -314,7 +314,8 @@ def _trainable(dataset: Dataset) -> Dataset:
         raise InputError(
             f"The images in {dataset.source} have no labels, so there is nothing to learn."
             + "".join(f"\n  {line}" for line in dataset.reading),
-            "Put each class in a folder of its own, or add a table of file and label.",
+            "Label them with `onchip label`, and give its file as --fixes. Or put each class in a "
+            "folder of its own, or add a table of file and label.",
         )
     _require_classes(dataset, dataset.splits["train"].labels, warn=False)
     splits = {name: examples for name, examples in dataset.splits.items() if is_labelled(examples)}

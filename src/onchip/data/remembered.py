@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from onchip.data.dataset import Dataset
 from onchip.data.fixes import Fixes
+from onchip.data.sources import NO_LABELS
 from onchip.runs.folder import RunFolder
 from onchip.runtime.classes import ImageClass
 
@@ -29,6 +30,8 @@ class Remembered:
         record = run.record()
         given = record["arguments"]
         flags = {name: given.get(name) for name in ("label", "encoding", "bands", "group_by")}
+        if flags["label"] == NO_LABELS:  # Other data's labels count. The fixes still label its own.
+            flags["label"] = None
         named = tuple(classes if given.get("classes") else ())
         return cls(**flags, fixes=record["fixes"], classes=named)
 

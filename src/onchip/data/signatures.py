@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from onchip.data.dataset import Dataset
-from onchip.data.examples import Examples, Files, text_id
+from onchip.data.examples import SMALLEST_HASH, Examples, Files, text_id
 from onchip.data.store import MAX_SCANNED, Store, survey
 from onchip.runtime.errors import InputError, suggest
 from onchip.runtime.label_space import LabelSpace
@@ -15,8 +15,6 @@ from onchip.runtime.preprocess import Preprocess
 NO_GROUPS = "none"
 """The value of --group-by that turns the search for groups off."""
 FOLDERS_KEPT = 3
-SMALLEST_HASH = 2**32
-"""A reader gives a row without a group its own row number, which means nothing in other data."""
 
 
 @dataclasses.dataclass(frozen=True)

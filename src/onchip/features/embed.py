@@ -108,6 +108,11 @@ class Embedder:
         new._cache, new._relatives = None, [new]
         return new
 
+    def forget(self) -> None:
+        """Free the features that it holds in memory."""
+        for relative in self._relatives:
+            relative._held.clear()
+
     def _copy(self, card: ModelCard) -> "Embedder":
         new = copy.copy(self)
         for computed in ("network", "evaluator"):

@@ -1,1 +1,1 @@
-"""`onchip review`: wrong labels, outliers and near-duplicates, and the page to decide on them."""
+"""`onchip label` and `onchip review`: what to ask a person, and the pages on which they answer."""

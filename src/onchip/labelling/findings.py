@@ -17,6 +17,7 @@ from onchip.features.head import Labelled, LinearHead, choose_l2
 from onchip.features.linear import HeadLoss
 from onchip.features.suspects import Suspects, find_suspects
 from onchip.labelling.images import Images
+from onchip.labelling.lists import Lists
 from onchip.recipes import load
 from onchip.runtime import notes
 from onchip.runtime.errors import InputError
@@ -27,13 +28,11 @@ from onchip.tasks import Task
 class Findings:
     scores: dict[str, Any]
     """What `cross_validate` returns."""
-    suspects: Suspects
-    outliers: np.ndarray
-    """Rows, the most unusual first."""
+    lists: Lists
+    """Outliers come the most unusual first. Duplicates whose labels differ come first, and then
+    those that span splits."""
     distances: np.ndarray
-    """Of each of `outliers` from its neighbours."""
-    duplicates: list[np.ndarray]
-    """Groups of rows: first those whose labels differ, then those that span splits."""
+    """Of each outlier from its neighbours."""
 
 
 def find(
@@ -80,13 +79,13 @@ def find(
         return np.array([path not in decided for path in paths], bool)
 
     open_suspects, open_outliers = undecided(suspects.rows), undecided(outliers)
-    return Findings(
-        scores,
+    splits = np.repeat(np.arange(len(images.stores)), list(map(len, images.stores.values())))
+    lists = Lists(
         Suspects(*(part[open_suspects] for part in suspects)),
         outliers[open_outliers],
-        distances[open_outliers],
-        [rows for rows in _duplicate_groups(images, copies) if undecided(rows).any()],
+        [rows for rows in duplicate_groups(copies, labels, splits) if undecided(rows).any()],
     )
+    return Findings(scores, lists, distances[open_outliers])
 
 
 def _groups(task: Task, images: Images, group_by: str | None) -> np.ndarray:
@@ -115,13 +114,16 @@ def _check_folds(task: Task, labels: np.ndarray, folds: Folds, group_by: str | N
         )
 
 
-def _duplicate_groups(images: Images, copies: np.ndarray) -> list[np.ndarray]:
+def duplicate_groups(
+    copies: np.ndarray, labels: np.ndarray, splits: np.ndarray
+) -> list[np.ndarray]:
+    """The rows that are joined in `copies`, ordered by their `labels` and `splits`."""
     rows = np.flatnonzero(np.bincount(copies)[copies] > 1)
     rows = rows[np.argsort(copies[rows], kind="stable")]
     groups = np.split(rows, np.flatnonzero(np.diff(copies[rows])) + 1) if len(rows) else []
 
     def harmless(group: np.ndarray) -> tuple[bool, bool]:
-        same_label = bool((images.labels[group] == images.labels[group[0]]).all())
-        return same_label, images.locate(group[0])[0] == images.locate(group[-1])[0]
+        same_label = bool((labels[group] == labels[group[0]]).all())
+        return same_label, splits[group[0]] == splits[group[-1]]
 
     return sorted(groups, key=harmless)

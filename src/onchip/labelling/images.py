@@ -10,7 +10,7 @@ import numpy as np
 
 from onchip.data.dataset import Dataset, Problem
 from onchip.data.duplicates import unit_vectors
-from onchip.data.fixes import relative_path
+from onchip.data.paths import relative_path
 from onchip.data.scan import fact_type
 from onchip.data.skipped import Skipped
 from onchip.data.store import Store, build_store

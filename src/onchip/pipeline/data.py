@@ -8,6 +8,7 @@ from onchip.config import TrainConfig
 from onchip.core.files import cache_root
 from onchip.data.dataset import Dataset
 from onchip.data.fixes import apply_fixes
+from onchip.data.merging import merged
 from onchip.data.remembered import Remembered
 from onchip.data.signatures import can_group_by
 from onchip.data.sources import open_data
@@ -41,7 +42,8 @@ def open_for_run(
     for run in () if earlier else runs:
         flags = {n: getattr(config, n) or getattr(run, n) for n in ("label", "encoding", "bands")}
         config = dataclasses.replace(config, **flags)
-    dataset = open_split(config.data, config, label_required=required)
+    sources = config.data, *config.more_data
+    dataset = merged([open_split(data, config, label_required=required) for data in sources])
     if earlier and earlier["arguments"].get("classes") and config.classes is None:
         pairs = zip(dataset.classes, earlier["classes"], strict=False)
         named = tuple(dataclasses.replace(c, name=name) for c, name in pairs)
@@ -54,7 +56,8 @@ def open_for_run(
             dataset, config = renamed, dataclasses.replace(config, classes=names)
     inherits = not earlier or (earlier["fixes"] or {}).get("inherited")
     inherited = [run.fixes for run in runs if run.fixes and inherits]
-    dataset, fixes = apply_fixes(dataset, config.fixes, inherited, config.encoding)
+    kept = earlier["classes"] if earlier else [c.name for m in models for c in m.model.card.classes]
+    dataset, fixes = apply_fixes(dataset, config.fixes, inherited, config.encoding, kept)
     return Opened(dataset, config, fixes)
 
 

@@ -172,7 +172,10 @@ def build_setup(
         if teacher:
             crops = bool(recipe.augment.crop_area and recipe.pixel_phases)
             trained = stored.ids["train"] if stored else None
-            distillation = build_distillation(teacher, prepared, preprocess, crops, config, trained)
+            rest = dataset.unlabelled.get("train") if fixes and fixes["labelled"] else None
+            distillation = build_distillation(
+                teacher, prepared, preprocess, crops, config, trained, rest
+            )
     if chooses and recipe.validation.keep_best and "test" not in prepared.stores and not earlier:
         note("The validation images are too few to also choose an epoch, so the last one is kept.")
         validation = dataclasses.replace(recipe.validation, keep_best=False)

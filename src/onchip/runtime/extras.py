@@ -11,6 +11,7 @@ EXTRAS = {
     "tflite": ("ai_edge_litert", "litert_quantizer"),
     "tables": ("pyarrow", "python_calamine", "h5py"),
     "dicom": ("pydicom",),
+    "text": ("tokenizers",),
     "video": ("av",),
     "serve": ("fastapi", "uvicorn", "python_multipart"),
 }

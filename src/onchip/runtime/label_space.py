@@ -7,7 +7,7 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -102,6 +102,14 @@ class LabelSpace(abc.ABC):
     def format(self, label: Any) -> str:
         """`label` as a fixes file holds it: a class, classes joined by `;`, or a number."""
 
+    def text(self, label: Any) -> str:
+        """Like `format`, but empty if `label` is missing."""
+        return self.format(label) if has_label(np.asarray(label)[None])[0] else ""
+
+    def new_names(self, text: str) -> list[str]:
+        """The classes that the label `text` names and this space lacks."""
+        return []
+
     def value(self, label: Any) -> Any:
         """`label` in JSON's types."""
         return self.format(label)
@@ -116,6 +124,8 @@ class LabelSpace(abc.ABC):
 
     def means(self, text: str, label: Any) -> bool:
         """Whether `text` stands for `label`."""
+        if not has_label(np.asarray(label)[None])[0]:
+            return not text
         try:
             return self._same(self.parse(text, ""), label, text)
         except InputError:
@@ -235,6 +245,9 @@ class SingleLabelSpace(LabelSpace):
     def format(self, label: Any) -> str:
         return self.names[label]
 
+    def new_names(self, text: str) -> list[str]:
+        return [comparable(text)] if comparable(text) and self._find(text) is None else []
+
     def parse(self, text: str, where: str) -> int:
         return self._position(text, where)
 
@@ -312,16 +325,23 @@ class MultiLabelSpace(LabelSpace):
     def phrase(self, label: Any) -> str:
         return ", ".join(self.value(label)) or NO_LABEL
 
+    def new_names(self, text: str) -> list[str]:
+        return [comparable(name) for name in self._split(text) if self._find(name) is None]
+
     def parse(self, text: str, where: str) -> np.ndarray:
-        label, pieces = np.zeros(len(self.classes), np.int8), text.split(";")
+        label = np.zeros(len(self.classes), np.int8)
+        label[[self._position(name, where) for name in self._split(text)]] = 1
+        return label
+
+    def _split(self, text: str) -> Iterator[str]:
+        pieces = text.split(";")
         while pieces:
             # A class's own name may hold the separator.
             lengths = range(len(pieces), 1, -1)
             count = next((n for n in lengths if self._find(";".join(pieces[:n])) is not None), 1)
             name, pieces = ";".join(pieces[:count]), pieces[count:]
-            if name.strip():
-                label[self._position(name, where)] = 1
-        return label
+            if comparable(name):
+                yield name
 
     def activate(self, logits: np.ndarray) -> np.ndarray:
         return sigmoid(logits / self.temperature)

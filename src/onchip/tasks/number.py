@@ -98,9 +98,10 @@ class Number(Task):
         limit = SPREADS * 1.4826 * np.median(errors)
         rows = np.flatnonzero(errors > max(limit, 1e-4 * np.ptp(labels), 1e-30))
         rounded = activated[rows, 0].round(2 - int(np.floor(np.log10(labels.std() or 1))))
-        return Suspects(rows, rounded, errors[rows] / (errors[rows] + limit)), np.ones(
-            len(rows), bool
-        )
+        usual = np.delete(labels, rows)  # A linear head's answers can lie beyond all the labels.
+        return Suspects(
+            rows, rounded.clip(usual.min(), usual.max()), errors[rows] / (errors[rows] + limit)
+        ), np.ones(len(rows), bool)
 
     def report(self, result: EvalResult, train_labels: np.ndarray) -> dict[str, Any]:
         rows = np.flatnonzero(result.scored)

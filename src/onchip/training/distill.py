@@ -10,6 +10,7 @@ import xxhash
 from onchip.config import TrainConfig
 from onchip.core.files import cache_or_none, cache_root
 from onchip.core.text import first_few
+from onchip.data.examples import Examples
 from onchip.data.prepare import Prepared
 from onchip.data.scan import OtherSizes
 from onchip.data.seen import Seen
@@ -78,6 +79,7 @@ def build_distillation(
     crops: bool,
     config: TrainConfig,
     trained: np.ndarray | None = None,
+    rest: Examples | None = None,
 ) -> Distillation:
     """Add the unlabelled images, less those related to any that either model holds out.
 
@@ -88,6 +90,7 @@ def build_distillation(
         crops: Whether `data` holds whole training images, for random crops.
         config: The user's settings.
         trained: For a resumed run, the ids of the images that it began to train on.
+        rest: The data's own images that are still unlabelled.
 
     Returns:
         The distillation.
@@ -99,6 +102,8 @@ def build_distillation(
         root = cache_root(config.cache)
         unlabelled = open_unlabelled(config.unlabelled, encoding=config.encoding, cache=root)
     extra = list(unlabelled.splits.values()) if unlabelled else []
+    if rest is not None:
+        extra.append(dataclasses.replace(rest, labels=LabelSpace.of("single").missing(len(rest))))
     total = sum(map(len, (*extra, *data.stores.values())))
     skipped = Skipped(total, strict=config.strict, training=True)
     skipped.add(unlabelled.problems if unlabelled else [])
@@ -134,7 +139,7 @@ def build_distillation(
     data.skipped.extend(skipped.problems)
     if left_out:
         notes.note(f"Not training on {left_out:,} images that are held out, or related to such.")
-    if unlabelled:
+    if extra:
         notes.say(f"Unlabelled: {len(signatures):,} images that are not among the labelled ones.")
     return Distillation(
         teacher=model,

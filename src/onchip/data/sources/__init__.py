@@ -21,6 +21,9 @@ from onchip.runtime.labels import TASKS
 from onchip.storage.bucket import is_address
 from onchip.storage.remote import local_copy
 
+NO_LABELS = "none"
+"""The value of --label that ignores the labels in the data."""
+
 
 def open_data(
     data: Any,
@@ -39,7 +42,7 @@ def open_data(
         data: A built-in name, a path, a list of image paths, or NumPy arrays.
         classes: Names for numbered classes: a file, a list, or a mapping from label to name.
         task: "single", "multi" or "number". By default it is inferred from the labels.
-        label: The column that holds the labels, or `folder[:N]` or `filename[:N]`.
+        label: The column that holds the labels, `folder[:N]`, `filename[:N]` or `none`.
         label_required: If False, `label` is only preferred, as suits a trained model's column.
         labels_optional: If True, images without a label stay in their split. If the labels are
             in doubt or do not suit `task`, a note says why and no image has one.
@@ -53,7 +56,8 @@ def open_data(
         raise InputError(f"--task cannot be {task!r}.", suggest(str(task), TASKS))
     options = ReadOptions(
         task=task,
-        label=label,
+        label=None if label == NO_LABELS else label,
+        labels_ignored=label == NO_LABELS,
         label_required=label_required,
         labels_optional=labels_optional,
         encoding=_checked(encoding),

@@ -11,6 +11,7 @@ import numpy as np
 
 from onchip.core.text import first_few
 from onchip.data.dataset import SPLITS, Dataset, Problem
+from onchip.data.examples import concatenate
 from onchip.data.sources import builtin, extra_images, layout
 from onchip.data.sources.columns import Meaning, group_numbers, interpret, matches_by_chance
 from onchip.data.sources.names import apply_names
@@ -575,6 +576,7 @@ def _from_tables(
     _note_skipped(rows, listed & (splits == NO_SPLIT), "of a further split")
     if any(t.labels is None and "train" in t.table.splits for t in lists):
         _skip_unlisted(rows, splits, mentioned)
+    unlisted = np.zeros(len(rows), bool)
     if not rows.only_listed:
         unlisted = ~(listed | mentioned)
         unlisted[list(rows.copies)] = False
@@ -616,4 +618,20 @@ def _from_tables(
         verbatim=first.table.verbatim,
     )
     dataset = with_labels(dataset, column, options.task, keep_unlabelled=options.labels_optional)
+    unlisted[rows.other_splits] = False
+    dataset = _with_left_out(dataset, rows, unlisted & (splits == NO_SPLIT))
     return _named(dataset, {str(number): title for number, title in enumerate(titles)})
+
+
+def _with_left_out(dataset: Dataset, rows: Rows, chosen: np.ndarray) -> Dataset:
+    """`dataset`, with the `chosen` rows among those that a fixes file may label."""
+    left_out, splits = dict(dataset.left_out), np.maximum(rows.split, TRAIN)
+    for number, split in enumerate(SPLITS):
+        if len(found := np.flatnonzero(chosen & (splits == number))):
+            both = [left_out[split]] if split in left_out else []
+            parts = [*both, rows.take(split, found, {})]
+            blank = [
+                dataclasses.replace(p, labels=dataset.label_space.missing(len(p))) for p in parts
+            ]
+            left_out[split] = concatenate(blank)
+    return dataclasses.replace(dataset, left_out=left_out)

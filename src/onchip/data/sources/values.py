@@ -120,6 +120,7 @@ def with_labels(
     codes = np.fromiter(map(position.__getitem__, column.values), np.intp, len(column.values))
     space = LabelSpace.of(task, () if blank.all() else map(ImageClass.of, classes))
     problems, splits, unlabelled, start = list(dataset.problems), {}, dict(dataset.unlabelled), 0
+    left_out = dict(dataset.left_out)
     is_pending = np.zeros(len(codes), bool) if column.is_pending is None else column.is_pending
     for name, examples in dataset.splits.items():
         own = codes[start : start + len(examples)]
@@ -128,7 +129,9 @@ def with_labels(
         kept = has_label(labels) | blank[own].all() | keep_unlabelled
         if (pending := ~kept & is_pending[start : start + len(own)]).any():
             unlabelled[name] = examples.take(np.flatnonzero(pending))
-        for row in np.flatnonzero(~kept & ~pending).tolist():
+        if len(lacking := np.flatnonzero(~kept & ~pending)):
+            left_out[name] = examples.take(lacking)
+        for row in lacking.tolist():
             value, message = column.values[start + row], column.where(start + row)
             if value or not column.verbatim:
                 message += " has no label" + f", only {value}" * (value not in BLANK)
@@ -144,6 +147,7 @@ def with_labels(
         classes=space.classes,
         splits=splits,
         unlabelled=unlabelled,
+        left_out=left_out,
         problems=tuple(problems),
         reading=dataset.reading + lines,
     )

@@ -1,4 +1,4 @@
-"""Downloads weights from the hub, after naming their size. A text tower is left behind."""
+"""Downloads weights from the hub, after naming their size. Of two towers, only one is taken."""
 
 import dataclasses
 import json
@@ -25,24 +25,27 @@ _LENGTH = struct.Struct("<Q")
 """A safetensors file holds the length of a JSON header, the header, and the tensors' bytes."""
 
 
-def download_weights(name: str, file: str, commit: str | None, image_tower: Path | None) -> Path:
+def download_weights(
+    name: str, file: str, commit: str | None, tower: Path | None, text: bool = False
+) -> Path:
     """Download a safetensors file.
 
     Args:
         name: The model's name on the hub.
         file: The file's name.
         commit: The revision, or None for the main branch.
-        image_tower: For a model with two towers, where to save the file without its text tower.
-            From a server that cannot send parts of a file, the whole one is downloaded.
+        tower: For a model with two towers, where to save a file of just one. From a server that
+            cannot send parts of a file, the whole one is downloaded.
+        text: Whether that is the text tower.
 
     Returns:
-        `image_tower`, or the whole file in the hub's cache.
+        `tower`, or the whole file in the hub's cache.
     """
     url = huggingface_hub.hf_hub_url(name, file, revision=commit)
     headers = _request("HEAD", url, {}, max_retries=0).headers
-    if image_tower and headers.get("Accept-Ranges") == "bytes":
-        _save_image_tower(name, url, image_tower)
-        return image_tower
+    if tower and headers.get("Accept-Ranges") == "bytes":
+        _save_tower(name, url, tower, text)
+        return tower
     size = headers.get("Content-Length")
     say(f"Downloading {name} ({format_bytes(int(size)) if size else 'size unknown'}), once.")
     return Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
@@ -54,16 +57,17 @@ class _Span:
     end: int
 
 
-def _save_image_tower(name: str, url: str, path: Path) -> None:
+def _save_tower(name: str, url: str, path: Path, text: bool) -> None:
     (length,) = _LENGTH.unpack(_read(url, 0, _LENGTH.size))
     if length > MAX_HEADER_BYTES:
         raise ValueError("its weights are not a safetensors file")
     body = _LENGTH.size + length
-    table, spans = _without_text(json.loads(_read(url, _LENGTH.size, body)))
+    table, spans = _one_tower(json.loads(_read(url, _LENGTH.size, body)), text)
     header = json.dumps(table).encode()
     header += b" " * (-len(header) % 8)  # Aligns the tensors.
     size = sum(span.end - span.start for span in spans)
-    say(f"Downloading the image tower of {name} ({format_bytes(size)}), once.")
+    kind = "text" if text else "image"
+    say(f"Downloading the {kind} tower of {name} ({format_bytes(size)}), once.")
     with replacing(path) as scratch, progress("Downloading", size) as advance:
         with scratch.open("wb") as file:
             file.write(_LENGTH.pack(len(header)) + header)
@@ -75,9 +79,11 @@ def _save_image_tower(name: str, url: str, path: Path) -> None:
             pass
 
 
-def _without_text(header: dict[str, Any]) -> tuple[dict[str, Any], list[_Span]]:
+def _one_tower(header: dict[str, Any], text: bool) -> tuple[dict[str, Any], list[_Span]]:
     """The header of the smaller file, and the ranges of the tensors' bytes that it is made of."""
-    kept = [name for name in header if not name.startswith((*TEXT_TOWER, "__metadata__"))]
+    kept = [
+        name for name in header if name != "__metadata__" and name.startswith(TEXT_TOWER) == text
+    ]
     table, spans, size = {}, list[_Span](), 0
     for name in sorted(kept, key=lambda name: header[name]["data_offsets"]):
         start, end = header[name]["data_offsets"]

@@ -18,6 +18,8 @@ from onchip.runtime.notes import warn
 WEIGHTS = "model.safetensors"
 IMAGE_TOWER = "image_tower.safetensors"
 """`WEIGHTS` without a text tower. onchip writes it where the hub's cache would have those."""
+TEXT_TOWER = "text_tower.safetensors"
+"""The rest of `WEIGHTS`, which is downloaded only for words."""
 ALIASES = {"mobile": "timm/mobilenetv4_conv_small.e2400_r224_in1k"}
 PINNED = {
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
@@ -119,6 +121,7 @@ class ModelFiles:
     def file(self, name: str) -> Path:
         if self._folder is None:
             return self._from_hub(name, self.revision)
+        name = WEIGHTS if name == TEXT_TOWER else name
         if not (self._folder / name).is_file():
             raise self._lacks(name)
         return self._folder / name
@@ -136,10 +139,10 @@ class ModelFiles:
             raise InputError(f"{where} is not JSON ({error}).", "Download it again.") from None
 
     @contextlib.contextmanager
-    def tensors(self) -> Iterator[Any]:
+    def tensors(self, name: str = WEIGHTS) -> Iterator[Any]:
         import safetensors
 
-        path = self.file(WEIGHTS)
+        path = self.file(name)
         try:
             with safetensors.safe_open(path, "np") as file:
                 yield file
@@ -170,7 +173,9 @@ class ModelFiles:
             commit = commit or (cache / "refs" / "main").read_text().strip()
         except OSError:
             return None
-        names = (name, IMAGE_TOWER) if name == WEIGHTS else (name,)
+        names = {WEIGHTS: (WEIGHTS, IMAGE_TOWER), TEXT_TOWER: (WEIGHTS, TEXT_TOWER)}.get(
+            name, (name,)
+        )
         return next(filter(Path.is_file, (cache / "snapshots" / commit / n for n in names)), None)
 
     def _from_hub(self, name: str, commit: str | None) -> Path:
@@ -186,6 +191,9 @@ class ModelFiles:
         try:
             if name == WEIGHTS:
                 return download_weights(self.name, name, commit, tower)
+            if name == TEXT_TOWER:
+                tower = self.file("config.json").with_name(name)
+                return download_weights(self.name, WEIGHTS, commit, tower, text=True)
             return Path(hf_hub_download(self.name, name, revision=commit))
         except errors.GatedRepoError:
             raise InputError(

@@ -1,8 +1,9 @@
 """A model behind HTTP: the app, its limits, request batching, and the page."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Literal
 
 from ..errors import require
 from ..extras import EXTRAS, optional
@@ -13,10 +14,12 @@ from .address import allowed_names, bind
 if TYPE_CHECKING:
     from .server import Server
 
+Key = Literal["url", "task", "classes", "device"]
+
 
 def start(
     load: Callable[[], Predictor], name: str, host: str, port: int, allow_host: Sequence[str]
-) -> "Server":
+) -> "Server[Key]":
     """Serve a model from a background thread.
 
     Args:
@@ -29,15 +32,28 @@ def start(
     Returns:
         The server, once it answers.
     """
+    with listening(host, port, allow_host) as (listener, names):
+        require_classes((predictor := load()).label_space, name)
+        from .app import create_app
+        from .batcher import Batcher
+        from .server import Server
+
+        app = create_app(batcher := Batcher(predictor), printable(name))
+        server = Server[Key](app, listener, names, "use the model", batcher.close)
+    server["task"], server["classes"] = predictor.label_space.task, predictor.classes
+    server["device"] = predictor.forward.device
+    return server
+
+
+@contextlib.contextmanager
+def listening(
+    host: str, port: int, allow_host: Sequence[str]
+) -> Iterator[tuple[socket.socket, list[str]]]:
+    """Yield a socket on `host` and `port`, and the names to answer to. An error closes it."""
     require(0 <= port < 2**16, "--port", port, "from 0 to 65535")
     for library in EXTRAS["serve"]:
         optional(library)
     names = allowed_names(host, allow_host)
     with contextlib.ExitStack() as until_started:
-        listener = until_started.enter_context(bind(host, port))
-        require_classes((predictor := load()).label_space, name)
-        from .server import Server
-
-        server = Server(predictor, printable(name), listener, names)
+        yield until_started.enter_context(bind(host, port)), names
         until_started.pop_all()
-    return server

@@ -8,39 +8,51 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self, TypeVar, cast
 
 import uvicorn
 
 from ..errors import OnchipError
 from ..notes import say, warn
-from ..predictor import Predictor
-from .app import create_app
-from .batcher import Batcher
 from .limits import HeaderTimeout, Limits
 
 SHUTDOWN_SECONDS = 25
 """Within the 30 that Kubernetes allows between SIGTERM and SIGKILL."""
 
+Key = TypeVar("Key", bound=str)
 
-class Server(dict[Literal["url", "task", "classes", "device"], Any]):
-    """A running server, and the result of `onchip.serve`: `url`, `task`, `classes`, `device`."""
+
+class Server(dict[Key, Any]):
+    """A running server, and a command's result, which has its `url`.
+
+    Args:
+        app: What it serves.
+        listener: From `bind`.
+        hosts: The names that it answers to.
+        exposes: What a stranger could do, as the end of a sentence.
+        close: Is called once it has stopped.
+    """
 
     def __init__(
-        self, predictor: Predictor, name: str, listener: socket.socket, hosts: Sequence[str]
+        self,
+        app: Any,
+        listener: socket.socket,
+        hosts: Sequence[str],
+        exposes: str,
+        close: Callable[[], None],
     ) -> None:
         host, port = listener.getsockname()[:2]
         address = ipaddress.ip_address(host)
         if not address.is_loopback:
             warn(
                 f"The server listens on {host}, port {port}, without a password or encryption. "
-                "Anyone who can reach this machine can use the model."
+                f"Anyone who can reach this machine can {exposes}."
             )
             machine = socket.gethostname().lower()
             hosts = [*hosts, machine, f"{machine.partition('.')[0]}.local"]
-        self._batcher = Batcher(predictor)
+        self._close = close
         config = uvicorn.Config(
-            Limits(create_app(self._batcher, name), hosts, public=not address.is_loopback),
+            Limits(app, hosts, public=not address.is_loopback),
             http=HeaderTimeout,
             ws="none",
             lifespan="off",
@@ -60,9 +72,9 @@ class Server(dict[Literal["url", "task", "classes", "device"], Any]):
             self._join(0.01)
         if address.is_unspecified:
             host = "::1" if address.version == 6 else "127.0.0.1"
-        self["url"] = f"http://[{host}]:{port}" if address.version == 6 else f"http://{host}:{port}"
-        self["task"], self["classes"] = predictor.label_space.task, predictor.classes
-        self["device"] = predictor.forward.device
+        self.url = self[cast(Key, "url")] = (
+            f"http://[{host}]:{port}" if address.version == 6 else f"http://{host}:{port}"
+        )
 
     def wait(self) -> None:
         """Block until the server is stopped."""
@@ -75,7 +87,7 @@ class Server(dict[Literal["url", "task", "classes", "device"], Any]):
         signal.signal(signal.SIGTERM, lambda number, frame: self.request_stop())
         with self, contextlib.suppress(KeyboardInterrupt):
             announce()
-            say("The model is ready. Ctrl-C stops the server.")
+            say("It is ready. Ctrl-C stops the server.")
             self.wait()
 
     def request_stop(self) -> None:
@@ -87,7 +99,7 @@ class Server(dict[Literal["url", "task", "classes", "device"], Any]):
         atexit.unregister(self.stop)
         self.request_stop()
         self._thread.join()
-        self._batcher.close()
+        self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -96,8 +108,8 @@ class Server(dict[Literal["url", "task", "classes", "device"], Any]):
         self.stop()
 
     def _repr_html_(self) -> str:
-        url = html.escape(self["url"])
-        return f'<a href="{url}" target="_blank">The model at {url}</a>'
+        url = html.escape(self.url)
+        return f'<a href="{url}" target="_blank">{url}</a>'
 
     def _join(self, seconds: float) -> None:
         self._thread.join(seconds)
