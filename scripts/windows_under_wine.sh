@@ -16,7 +16,7 @@ export WINEPREFIX=$home/wine WINEDEBUG=-all
 WINEPATH="$(windows "$python");$(windows "$python/Library/bin")"
 export WINEPATH WINEDLLOVERRIDES='ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;mscoree,mshtml='
 export TPU_SKIP_MDS_QUERY=1 AWS_EC2_METADATA_DISABLED=true NO_GCE_CHECK=true
-unset PYTHONPATH PYTHONDONTWRITEBYTECODE ONCHIP_CACHE
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE ONCHIP_CACHE HF_HUB_ETAG_TIMEOUT
 
 if [ ! -e "$home/ready" ]; then
     micromamba create -y -q -p "$python" --platform win-64 -c conda-forge python=3.12

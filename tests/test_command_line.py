@@ -25,7 +25,7 @@ NEED_ARGUMENTS = [
     "review",
     "serve",
 ]
-COMMANDS = [*NEED_ARGUMENTS, "doctor", "bench", "recipe", "tpu", "cache"]
+COMMANDS = [*NEED_ARGUMENTS, "label", "similar", "doctor", "bench", "recipe", "tpu", "cache"]
 WITH_A_PATH = [
     "train {} --device cpu",
     "train sample --device cpu --recipe {}",
@@ -53,7 +53,7 @@ def run(tmp_path, monkeypatch):
 def test_each_command_is_a_library_call_of_the_same_name(run):
     listed = [line.split()[0] for line in run("--help").stdout.split("Commands:\n")[1].splitlines()]
     assert sorted(listed) == sorted(COMMANDS)
-    assert [n for n in onchip.__all__ if n.islower()] == sorted([*COMMANDS, "load"])
+    assert [n for n in onchip.__all__ if n.islower()] == sorted([*COMMANDS, "as_columns", "load"])
     assert all(callable(getattr(onchip, name)) for name in COMMANDS)
     assert run("--version").stdout == f"onchip {onchip.__version__}\n"
 

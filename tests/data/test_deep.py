@@ -4,6 +4,7 @@ import dataclasses
 import io
 import struct
 import threading
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -18,6 +19,7 @@ from PIL import Image, ImageCms
 
 from onchip.data import scan
 from onchip.data.decoding import choose_decoding
+from onchip.data.skipped import Skipped
 from onchip.data.sources import open_data
 from onchip.data.store import build_store, survey
 from onchip.runtime import decode, deep, formats, raster
@@ -390,14 +392,15 @@ def test_blank_images_are_named(tmp_path):
     }
     examples = open_data(folder(tmp_path, files)).splits["train"]
     found = scan.blank_images(examples, survey(examples, np.arange(len(examples)))[0])
-    assert [problem.path.rpartition("/")[2] for problem in found] == ["speck.png", "empty.png"]
+    assert [Path(problem.path).name for problem in found] == ["speck.png", "empty.png"]
 
 
 def test_the_cache_and_the_thumbnails_follow_the_scale(tmp_path):
     how, _ = trained_on(tmp_path / "data", [png(np.uint16(29400 + 300 * field(s))) for s in (0, 1)])
     examples, rows = open_data(tmp_path / "data").splits["train"], np.arange(2)
+    skipped = Skipped(len(rows), strict=True, training=False)
     old, new = (
-        build_store(examples, rows, p, cache=tmp_path / "cache", skipped=None, thumbnails=True)
+        build_store(examples, rows, p, cache=tmp_path / "cache", skipped=skipped, thumbnails=True)
         for p in (STORED, how)
     )
     assert np.ptp(old.store.read(rows).pixels) < 3 < 200 < np.ptp(new.store.read(rows).pixels)

@@ -67,7 +67,7 @@ def is_sound_or_refused(data, **options):
 
 
 def files_are_sound_or_refused(files):
-    with tempfile.TemporaryDirectory() as top:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as top:  # The cache holds a lock.
         return is_sound_or_refused(folder(Path(top, "data"), files), cache=Path(top, "cache"))
 
 

@@ -99,7 +99,7 @@ def test_threads_get_their_own_answers(model):
     [
         (b"", "the image: it is empty"),
         ([CAT, b"text"], r"images\[1\]: it is not an image"),
-        ("absent.png", "absent.png: No such file"),
+        ("absent.png", "absent.png: (No such file|File not found)"),
         ("a\0b", "null"),
         (".", "is a folder"),
         (None, "NoneType"),

@@ -136,7 +136,7 @@ def test_the_printed_lines_agree_with_predict(
 def test_the_unknown_output_follows_the_reference(request, tmp_path, to):
     pixels = probes(PHOTOS.shape)
     features = ((pixels - PHOTOS.mean) / PHOTOS.std).reshape(6, -1).astype(np.float32)
-    rows = np.int8(np.round(features[:2] * 40))
+    rows = build_reference(features[:2], features).features
     reference = Reference(rows, 0.05)
     if to == "tflite":
         request.getfixturevalue("litert")
@@ -164,7 +164,7 @@ def test_opencv_4_runs_the_mobile_networks(tmp_path, probabilities, name):
     network = cv2.dnn.readNetFromONNX(onchip.export(path, out=tmp_path / "m.onnx")["path"])
     network.setInput(pixels)
     wanted = probabilities(load_model(path).model, pixels)
-    np.testing.assert_allclose(network.forward(), wanted, atol=1e-5)
+    np.testing.assert_allclose(network.forward("probabilities"), wanted, atol=1e-5)
 
 
 def test_mediapipe_classifies_with_the_names_of_the_classes(litert, tmp_path):

@@ -91,6 +91,7 @@ def test_int8_goes_with_any_size(trained, tmp_path):
 def test_every_candidate_runs_and_is_close(tmp_path, writer, name):
     to, module = writer
     rows = np.random.default_rng(0).integers(-127, 127, (5, 16), np.int8)
+    rows[:, 0] = 127  # A stored row uses the whole range.
     path = stored(tmp_path, name, Reference(rows, 0.5))
     onchip.export(path, out=tmp_path / f"m.{to}", unknown=True)
     content, pixels = (tmp_path / f"m.{to}").read_bytes(), probes(PHOTOS.shape)
@@ -184,10 +185,9 @@ def test_other_tasks_are_scored_as_eval_scores_them(tmp_path, name, metric):
     ("options", "message"),
     [
         ({"int8": True}, "as --data"),
-        ({"data": "sample"}, "--data is only for --int8"),
         ({"max_loss": 2}, "--max-loss is only for --int8"),
         ({"int8": True, "data": "sample", "max_loss": float("nan")}, "from 0 to 100"),
-        ({"int8": True, "data": "sample", "to": "h5"}, "--to onnx or tflite"),
+        ({"int8": True, "data": "sample", "to": "h5"}, "--to onnx or bundle or tflite"),
     ],
 )
 def test_flags_that_do_not_go_together(options, message):

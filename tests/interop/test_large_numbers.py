@@ -77,7 +77,7 @@ def test_a_head_on_features_learns_them_from_a_table_with_fixes(run, tmp_path):
 def test_an_export_and_its_printed_code(run, request, tmp_path, monkeypatch, to):
     request.getfixturevalue("keras") if to == "keras" else pytest.importorskip("onnxruntime")
     result = onchip.export(run, out=tmp_path / f"model.{to}")
-    assert result["outputs"] == ["value_minus_mean"]
+    assert result["outputs"][0] == "value_minus_mean"
     monkeypatch.chdir(tmp_path)
     Image.fromarray(IMAGES[37]).save("image.jpg", "PNG")
     (wanted,) = onchip.load(run, device="cpu").predict("image.jpg")

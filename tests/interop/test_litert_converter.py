@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_named_python_that_is_missing_or_lacks_the_converter(tmp_path, monkeypatch):
     monkeypatch.setenv(VARIABLE, str(tmp_path / "bin" / "python"))
-    with pytest.raises(onchip.InputError, match=f"{VARIABLE} is .* No such file"):
+    with pytest.raises(onchip.InputError, match=f"{VARIABLE} is .*, which fails"):
         litert_converter.find_python()
     venv.create(tmp_path, symlinks=True)
     with pytest.raises(onchip.InputError, match="No module named 'litert_converter'"):
@@ -36,7 +36,7 @@ def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     monkeypatch.delenv(VARIABLE, raising=False)
     (tmp_path / "file").touch()
     monkeypatch.setenv("ONCHIP_CACHE", str(tmp_path / "file"))
-    with pytest.raises(onchip.InputError, match=r"Cannot install .* Not a directory"):
+    with pytest.raises(onchip.InputError, match=r"Cannot install .* in .*environment: "):
         litert_converter.find_python()
 
 

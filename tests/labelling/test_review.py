@@ -1,6 +1,7 @@
 """`onchip review`, and its page in a browser."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -17,7 +18,8 @@ from onchip.labelling import lists
 
 pytestmark = pytest.mark.slow
 
-CLASSES = ["=1+1", "<b onclick=x>&amp;", "née, 'x'"]
+MARKUP = "<b onclick=x>&amp;" if os.name == "posix" else "b onclick=x &amp;"
+CLASSES = ["=1+1", MARKUP, "née, 'x'"]
 WRONG = {3: 1, 7: 2, 11: 0}
 """Images, and the folders that they are wrongly put in."""
 

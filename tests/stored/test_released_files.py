@@ -107,6 +107,9 @@ def test_a_finished_run_gives_the_stored_answers(enter, name):
     if name == "fixed":  # The release compared it with the labels from before the fixes.
         del then["scores"]
         then["predictions"][0] |= {"truth": "red", "correct": False}
+    for stored, found in zip(then["predictions"], now["predictions"], strict=True):
+        stored.pop("error", None)  # It follows from `value`, and has fewer digits.
+        found["path"] = Path(found["path"]).as_posix()
     assert_holds(now, then)
 
 
@@ -194,7 +197,7 @@ def test_a_finished_run_exports(enter, name):
 
 
 def test_an_export_to_keras_gives_the_answers_of_its_run(enter):
-    pytest.importorskip("h5py")
+    pytest.importorskip("keras")
     images = np.load(HERE / "ceaf551/number.npz")["x_train"][:6]
     exported, trained = (
         onchip.predict(name, images, device="cpu", precision="float32")["predictions"]

@@ -23,12 +23,13 @@ COMMAND = (
     "import os; from onchip.distributed import group; from onchip.cli import main; "
     "group.HEARTBEAT_TIMEOUT_S = float(os.environ.get('HEARTBEAT_TIMEOUT_S', 45)); main()"
 )
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 
 @pytest.fixture
 def launch(tmp_path):
     """Starts two hosts, each in a folder of its own, so that they share no disk."""
+    if os.name != "posix":
+        pytest.skip("needs Linux or macOS, where JAX can join several hosts' CPUs")
     data, started = stripes_file(tmp_path / "data.npz"), []
 
     def start(*flags, steps=24, slurm=False, second=(), env=None, command=COMMAND):
@@ -98,7 +99,6 @@ def test_two_hosts_of_two_devices_match_one_device(launch, tmp_path):
         np.testing.assert_allclose((many.params | many.state)[name], value, atol=1e-4)
 
 
-@posix
 @pytest.mark.long
 def test_the_job_ends_clearly_and_resumes_after_a_signal_a_kill_and_a_freeze(launch, tmp_path):
     run = RunFolder(tmp_path / "host0" / "run")

@@ -6,6 +6,7 @@ These are only proposals. `groups.py` accepts one if the images agree with it.
 import collections
 import dataclasses
 import enum
+import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -64,7 +65,7 @@ def proposals(paths: Sequence[str]) -> Iterator[Proposal]:
     """Groupings that the `paths` of some images suggest, the most certain first."""
     folders, stems = [], []
     for path in paths:
-        folder, _, name = path.casefold().rpartition("/")
+        folder, _, name = path.casefold().replace(os.sep, "/").rpartition("/")
         folders.append(folder)
         stems.append(name.rpartition(".")[0] or name)
     originals = _originals(stems)

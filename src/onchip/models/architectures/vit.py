@@ -139,7 +139,9 @@ def with_features(model: Model, parts: Sequence[str]) -> Model:
     }
     others = {name: value for name, value in model.card.options.items() if name != "pool"}
     card = dataclasses.replace(model.card, options=others | changes)
-    shapes, _ = from_module(ViT(card), card.head, Compute()).shapes
+    # Tiles change no weight, and the size that they suit may not have been set yet.
+    whole = dataclasses.replace(card, options=card.options | {"tiles": False})
+    shapes, _ = from_module(ViT(whole), card.head, Compute()).shapes
     params = {
         name: np.zeros(like.shape, np.float32) if "classifier." in name else model.params[name]
         for name, like in shapes.items()

@@ -48,12 +48,11 @@ class TextTower:
             }
             self.scale = math.exp(file.get_tensor("logit_scale").item())
         self._positions = self._weights["embeddings.position_embedding.weight"]
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(self._files.file("tokenizer.json")))
+        tokenizer = tokenizers.Tokenizer.from_file(str(self._files.file("tokenizer.json")))
+        tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(len(self._positions))
+        self._tokenizer = tokenizer.compile()
         settings = self._files.table("tokenizer_config.json")
-        padding = self._tokenizer.token_to_id(settings.get("pad_token", str, "</s>"))
-        # It was trained on this length alone, and reads the last place.
-        self._tokenizer.enable_truncation(len(self._positions))
-        self._tokenizer.enable_padding(pad_id=padding, length=len(self._positions))
+        self._padding = self._tokenizer.token_to_id(settings.get("pad_token", str, "</s>"))
         self._embed = functools.lru_cache(maxsize=4096)(self._embedding)
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
@@ -61,10 +60,10 @@ class TextTower:
         return np.stack([self._embed(text.lower()) for text in texts])
 
     def _embedding(self, text: str) -> np.ndarray:
-        ids = self._tokenizer.encode(text.encode("utf-8", "replace").decode()).ids
-        with self._files.tensors(
-            TEXT_TOWER
-        ) as file:  # Most of the file, so only its rows are read.
+        ids = [*map(int, self._tokenizer.encode(text.encode("utf-8", "replace").decode()).ids)]
+        # It was trained on this length alone, and reads the last place.
+        ids += [self._padding] * (len(self._positions) - len(ids))
+        with self._files.tensors(TEXT_TOWER) as file:  # The table is most of the file.
             table = file.get_slice(PREFIX + TOKENS)
             x = np.concatenate([table[id : id + 1] for id in ids]) + self._positions
         for block in (f"encoder.layers.{number}." for number in range(self._depth)):
