@@ -16,6 +16,8 @@ SUITES = (
     "photos",
     "domains",
     "labelling",
+    "anomalies",
+    "decisions",
     "agreement",
     "serving",
     "mobile",

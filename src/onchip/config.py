@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, get_type_hints
 
@@ -66,6 +67,8 @@ class TrainConfig:
     teacher: str | None = _recorded()
     unlabelled: Any = _recorded(str | None)
     minutes: float | None = _recorded()
+    max_error: float | None = _recorded()
+    max_missed: Any = _recorded(dict[str, float] | None)
 
     # The rest may change from one stretch of a run to the next.
     out: PathLike | None = None
@@ -92,12 +95,22 @@ class TrainConfig:
             self._set("augment", ",".join(words) or "none")
         if isinstance(self.bands, list | tuple):
             self._set("bands", ",".join(map(str, self.bands)))
+        self._set("max_missed", _rates(self.max_missed))
         for name, stored_type in _RECORDED.items():
             plain = _plain(getattr(self, name))
             if plain is not IN_MEMORY:
                 self._set(name, convert(stored_type, plain, f"train: {name}"))
             elif name not in _MAY_BE_OBJECTS:
                 convert(stored_type, getattr(self, name), f"train: {name}")
+        self._set("max_missed", _rates(self.max_missed))
+        rates = [("--max-missed", rate) for rate in (self.max_missed or {}).values()]
+        for flag, rate in [("--max-error", self.max_error), *rates]:
+            require(
+                rate is None or 1e-6 <= rate < 1,
+                flag,
+                rate,
+                "a share between 0 and 1, such as 0.02",
+            )
         augment, loss = self.augment, self.loss
         kinds = "names such as 'flip,rotate', a list of them, or a function"
         require(callable(augment) or isinstance(augment, str | None), "augment", augment, kinds)
@@ -137,6 +150,10 @@ class TrainConfig:
     def arguments(self) -> dict[str, Any]:
         """The settings that decide what is learnt, as `run.json` stores them."""
         return {name: _plain(getattr(self, name)) for name in (*_RECORDED, "classes")}
+
+    @property
+    def has_limits(self) -> bool:
+        return self.max_error is not None or bool(self.max_missed)
 
     @property
     def model_name(self) -> str | None:
@@ -213,8 +230,31 @@ _MAY_BE_OBJECTS = ("recipe", "model", "model_classes", "augment", "val", "loss",
 _PATHS = ("val", "fixes", "teacher", "unlabelled")
 
 
+class _Rates(dict[str, Any]):
+    """Unlike other tables among the settings, it is stored."""
+
+
+def _rates(given: Any) -> _Rates | None:
+    """`max_missed` from a mapping, or from one or more texts of CLASS=RATE."""
+    if not given or isinstance(given, Mapping):
+        return _Rates({str(name): _plain(rate) for name, rate in given.items()}) if given else None
+    rates = _Rates()
+    for text in given if isinstance(given, list | tuple) else [given]:
+        name, _, rate = str(text).rpartition("=")
+        require(
+            bool(name and re.fullmatch(r"[0-9]*\.?[0-9]+(e-[0-9])?", rate.strip())),
+            "--max-missed",
+            text,
+            "CLASS=RATE, such as defect=0.02",
+        )
+        rates[name] = float(rate)
+    return rates
+
+
 def _plain(value: Any) -> Any:
     """`value` as JSON can hold it."""
+    if isinstance(value, _Rates):
+        return dict(value)
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, os.PathLike):

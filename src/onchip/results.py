@@ -14,6 +14,7 @@ from onchip.runs.record import (
     SkippedFile,
 )
 from onchip.runtime.classes import TaskName
+from onchip.runtime.drift import Drift
 from onchip.runtime.prediction import Prediction
 
 Label = str | list[str] | float
@@ -54,6 +55,7 @@ class PredictResult(_OnImages):
     decimals: int | None
     scores: ScoresWithLoss | None
     sorted: dict[str, int] | None
+    drift: Drift
 
 
 class ClassScores(TypedDict):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from onchip.core.files import cache_root
-from onchip.data import audit
+from onchip.data import anomalies, audit
 from onchip.data.decoding import choose_decoding
 from onchip.data.sources import open_data
 from onchip.results import CheckResult
@@ -31,7 +31,7 @@ def check(
     Args:
         data: A path, a built-in name, or arrays, as for `train`.
         classes: Names for numbered classes: a file, a list, or a mapping from label to name.
-        task: "single", "multi" or "number". By default it is inferred from the labels.
+        task: "single", "multi", "number" or "anomaly". By default it is inferred from the labels.
         label: The column that holds the labels, or `folder[:N]` or `filename[:N]`.
         encoding: As for `train`, like `bands` and `group_by`.
         strict: Raise `InputError` if there is a problem.
@@ -43,6 +43,10 @@ def check(
     dataset = open_data(
         data, classes=classes, task=task, label=label, encoding=encoding, cache=cache_root(cache)
     )
+    if good := anomalies.good_class(dataset, task):
+        dataset = anomalies.for_task(
+            dataset if dataset.labelled else anomalies.all_good(dataset), good
+        )
     preprocess, decoding = choose_decoding(
         dataset, dataclasses.replace(ANY_MODEL, decoding=1), bands
     )

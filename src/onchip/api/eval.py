@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+from onchip.data.anomalies import Masks
 from onchip.hardware.select import select
 from onchip.hardware.target import Target
 from onchip.inference.scoring import compare_devices, score, summarise
@@ -15,6 +16,7 @@ from onchip.results import EvalResult
 from onchip.runtime.errors import InputError, require
 from onchip.runtime.notes import warn
 from onchip.tasks import task_of
+from onchip.tasks.anomaly import PixelScores
 
 
 def eval(
@@ -55,7 +57,8 @@ def eval(
         cache: The folder for decoded images, or "off".
 
     Returns:
-        The task's metrics (`accuracy`; `map`, `precision`, `recall` and `f1`; or `mae` and `r2`),
+        The task's metrics (`accuracy`; `map`, `precision`, `recall` and `f1`; `mae` and `r2`; or
+        `auroc`, `pixel_auroc`, `false_alarms` and `found`, as far as the images allow),
         the 95% `interval` of the first of them, `loss` and `count`. Classifiers add `per_class`.
         With one label an image, that and `confusion` (a row for each true class) cover the
         classes that occur as a label or a prediction, in the same order.
@@ -78,12 +81,19 @@ def eval(
     # Scores do not depend on which images are unknown, so that is not computed.
     weights = dataclasses.replace(selection.model, reference=None)
     forward, task = source.predictor(weights, target).forward, task_of(weights.card)
-    trained_on, kept = 0, []
+    trained_on, kept, masks = 0, [], selection.dataset.masks
+    pixel_scores = PixelScores(Masks(masks) if masks else None, weights.card.preprocess)
 
     def batches() -> Iterator[Batch]:
         nonlocal trained_on
         for batch in selection.run(forward):
             trained_on += int(batch.trained.sum())
+            if batch.outputs.heatmap is not None:
+                for row, own, grid in zip(
+                    batch.rows, batch.labels, batch.outputs.heatmap, strict=True
+                ):
+                    if not selection.out_of_fold or own:  # Stored patches would match themselves.
+                        pixel_scores.add(selection.store.path(row), own, grid)
             if other:
                 kept.append(batch._replace(pixels=None))
             if selection.out_of_fold:
@@ -111,6 +121,7 @@ def eval(
         EvalResult,
         {
             **summarise(task, result),
+            **pixel_scores.metrics(),
             **selection.summary(),
             "trained_on": trained_on,
             "device": forward.device,

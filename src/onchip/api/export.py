@@ -113,6 +113,12 @@ def export(
             unknown = bool(source.reference) and kind not in KERAS
             if source.reference and not unknown:
                 note("A Keras file cannot say that an image is unknown. The other formats do.")
+        if card.label_space.refers and kind in KERAS:
+            raise InputError(
+                "A Keras file cannot refer answers to a person, so it would not keep the limits "
+                "that this model was trained with.",
+                "Use --to onnx, bundle or tflite.",
+            )
         files = agreement.real_files(loaded.run, data, card)
         made = export_model(
             source,
@@ -131,7 +137,7 @@ def export(
                 if kind == "bundle"
                 else agreement.printed_reader(card, any_size)
             )
-            agreed = agreement.compare(files, predictor, read, made.runner)
+            agreed = agreement.compare(files, predictor, read, made.runner, made.outputs)
     if kind == "bundle":
         size = bundle.write(path, made.content, card.preprocess)
     else:

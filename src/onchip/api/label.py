@@ -127,7 +127,7 @@ def _names(classes: Any, encoding: str | None) -> list[str]:
             raise InputError(f"{classes} does not exist.", "Give a file, or names such as cat,dog.")
         return [name for name in classes.split(",") if name.strip()]
     found = names_from(classes, encoding)
-    return list(found.values() if isinstance(found, dict) else found)
+    return list(found.listed or found.keyed.values())
 
 
 def _text_tower(name: str) -> Any:

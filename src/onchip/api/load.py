@@ -31,7 +31,7 @@ def load(
         model_config: For a Keras file of weights alone, its layers: a JSON file or a recipe.
 
     Returns:
-        An object with `classes`, `predict(images, top=1)` and `embed(images)`.
+        An object with `classes`, `predict(images, top=1)`, `explain(images)` and `embed(images)`.
     """
     source = ModelSource(run, model, pixels, model_classes, model_config)
     target = source.target(device, None, precision)

@@ -12,15 +12,22 @@ from typing import Any, cast
 import numpy as np
 
 from onchip.inference.images import listed
-from onchip.inference.outputs import CsvWriter, Sorter, as_file, frame_as_file, writing
+from onchip.inference.outputs import (
+    CsvWriter,
+    Sorter,
+    as_file,
+    frame_as_file,
+    write_heatmap,
+    writing,
+)
 from onchip.inference.scoring import score, summarise
 from onchip.inference.selection import Batch, Selection, select_images, with_bands
 from onchip.inference.source import ModelSource
 from onchip.results import PredictResult
-from onchip.runtime import video
+from onchip.runtime import drift, video
 from onchip.runtime.errors import InputError, require
 from onchip.runtime.images import inputs, noting, path_of, refuse
-from onchip.runtime.notes import note, say
+from onchip.runtime.notes import note, say, warn
 from onchip.runtime.prediction import Prediction
 from onchip.runtime.predictor import check_top, require_classes
 from onchip.storage.bucket import is_address
@@ -45,6 +52,7 @@ def predict(
     plot: str | os.PathLike[str] | None = None,
     csv: str | os.PathLike[str] | None = None,
     sort: str | os.PathLike[str] | None = None,
+    heatmaps: str | os.PathLike[str] | None = None,
     on_prediction: Callable[[Prediction], object] | None = None,
     device: str = "auto",
     devices: int | None = None,
@@ -72,6 +80,7 @@ def predict(
         plot: A .png, .jpg, .webp, .pdf or .svg file in which to draw the images and predictions.
         csv: A file in which to write a table of the predictions.
         sort: A folder into which to copy the images, in a folder for each predicted class.
+        heatmaps: A folder in which to draw, over each image, where its answer came from.
         on_prediction: Called with each prediction in turn. They are then not kept in memory, and
             the result's `predictions` is None.
         devices: How many devices to use, if not all.
@@ -81,10 +90,11 @@ def predict(
     Returns:
         `predictions`, with a dict for each image: `path`; `label`, `id` and `confidence`, or
         `labels` and `confidences`, or `value`; `top`; `probabilities`; `unknown` and `distance`;
-        a frame's `time`; and `truth` and `correct`, which
-        are None for an image without a label. `count` is their number, and `trained_on` how many
-        of them the model was trained or chosen on, with their labelled copies and groups. `scores`
-        covers the other labelled images, or is None.
+        `refer`; an anomaly `score`; a frame's `time`; and `truth` and `correct`, which are None for
+        an image without a label. `drift` says whether the images differ from the training images
+        as a group. `count` is their number, and `trained_on` how many of them the model was
+        trained or chosen on, with their labelled copies and groups. `scores` covers the other
+        labelled images, or is None.
         `sorted` counts the images in each folder of `sort`. For a number, `decimals` says how many
         are worth showing.
     """
@@ -98,7 +108,8 @@ def predict(
     given = (run, classes, model_classes, *sources)
     plot = destination(plot, given, sources) if plot else None
     csv = destination(csv, given, () if _is_own_table(csv) else sources) if csv else None
-    sort = _sort_folder(sort, sources) if sort else None
+    sort = _folder("--sort", sort, sources) if sort else None
+    maps = _folder("--heatmaps", heatmaps, sources) if heatmaps else None
     if plot:
         from onchip.reporting.grid import GridWriter, check_format
 
@@ -135,10 +146,15 @@ def predict(
     table = CsvWriter(csv, space, min(top, outputs), bool(videos)) if csv else None
     kept: list[Prediction] = []
     count = trained_on = 0
+    monitor = drift.Monitor(predictor.baseline)
 
     def add(prediction: Prediction, image: np.ndarray, file: Callable[[], Any]) -> None:
         nonlocal count
         count += 1
+        if "time" not in prediction:  # A video's frames are too alike to count as a sample.
+            monitor.add(image, prediction)
+        if maps:
+            prediction["heatmap"] = str(write_heatmap(maps, predictor, image, *file()))
         if sorter:
             sorter.add(prediction, *file())
         if grid:
@@ -178,7 +194,12 @@ def predict(
             say(f"Drew {', '.join(map(str, grid.finish()))}.")
     if sorter:
         say(f"Copied the images into {sort}.")
+    if maps:
+        say(f"Drew the heat maps in {maps}.")
+    if (found := monitor.report())["detected"]:
+        warn(drift.describe(found))
     about: dict[str, Any] = {
+        "drift": found,
         "task": space.task,
         "split": "all",
         "unknown_classes": [],
@@ -211,13 +232,13 @@ def _is_own_table(name: str | os.PathLike[str]) -> bool:
     return False
 
 
-def _sort_folder(name: str | os.PathLike[str], sources: Any) -> Path:
+def _folder(flag: str, name: str | os.PathLike[str], sources: Any) -> Path:
     path = Path(name).expanduser()
     if is_address(name) or (path.exists() and not path.is_dir()):
-        raise InputError(f"--sort {name} is not a folder on this machine.", "Give a new folder.")
+        raise InputError(f"{flag} {name} is not a folder on this machine.", "Give a new folder.")
     inputs = (Path(s).expanduser().resolve() for s in sources if isinstance(s, str | os.PathLike))
     if path.resolve() in inputs:
         raise InputError(
-            f"--sort {name} would mix the copies with the originals.", "Give another folder."
+            f"{flag} {name} would mix the copies with the originals.", "Give another folder."
         )
     return path

@@ -1,6 +1,7 @@
 """`onchip.review`."""
 
 import dataclasses
+import functools
 import os
 import tempfile
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from onchip.config import PathLike
 from onchip.core.files import cache_or_none, cache_root, write_whole
 from onchip.core.text import command_line
+from onchip.data import anomalies
 from onchip.data.dataset import Dataset, is_labelled
 from onchip.data.examples import text_id
 from onchip.data.fixes import apply_fixes
@@ -62,7 +64,7 @@ def review(
     Args:
         data: Labelled images, in any form that `train` takes. They are never changed.
         out: The page to write. By default `review.html`.
-        task: `single`, `multi` or `number`. By default it is inferred from the labels.
+        task: `single`, `multi`, `number` or `anomaly`. By default it is inferred from the labels.
         label: The column that holds the labels.
         encoding: Of tables and lists that are not in Unicode, such as `cp1251`.
         bands: Which bands of a TIFF to show as red, green and blue, counted from 1.
@@ -89,13 +91,17 @@ def review(
     dataset = open_data(
         data, classes=classes, task=task, label=label, encoding=encoding, cache=cache_root(cache)
     )
+    if (good := anomalies.good_class(dataset, task)) and not dataset.labelled:
+        dataset = anomalies.all_good(dataset)
     dataset, applied = apply_fixes(dataset, fixes, encoding=encoding)
+    if good := good if task == "anomaly" else anomalies.good_class(dataset, task):
+        dataset, task = anomalies.for_task(dataset, good), "anomaly"
     dataset = _labelled(dataset)
     require_column(dataset, group_by)
     target = select(device, precision=precision)
-    from onchip.features.backbone import load_backbone
+    from onchip.features.backbone import load_backbone, load_patch_backbone
     from onchip.labelling.findings import find
-    from onchip.labelling.images import load_images
+    from onchip.labelling.images import load_images, patch_distances
     from onchip.labelling.page import review_page
     from onchip.tasks import task_of
 
@@ -119,16 +125,21 @@ def review(
         task=dataset.task,
     )
     fitted = task_of(task_of(card).fit_card(images.labels))
-    found = find(fitted, images, group_by=group_by, decided={line["path"] for line in earlier})
+    of_patches = None
+    if good:
+        patches = load_patch_backbone(dataset, backbone.model, name if model else None, image_size)
+        of_patches = functools.partial(
+            patch_distances, images, patches, target, cache_or_none(cache), precision == "auto"
+        )
+    decided = {line["path"] for line in earlier}
+    found = find(fitted, images, group_by=group_by, decided=decided, of_patches=of_patches)
     scores = found.scores
     flags = {"--task": task, "--label": label, "--group-by": group_by, "--encoding": encoding}
     flags["--bands"] = ",".join(map(str, card.preprocess.bands or ())) if bands else None
     flags["--classes"] = os.fspath(classes) if isinstance(classes, str | os.PathLike) else None
     flags["--fixes"] = "fixes.csv"
     named = isinstance(data, str | os.PathLike)
-    words = [
-        os.fspath(data) if named else "DATA",
-    ]
+    words = [os.fspath(data) if named else "DATA"]
     words += [word for flag, value in flags.items() if value for word in (flag, value)]
     place = dataset.source if is_address(dataset.source) else Path(dataset.source).absolute()
     identity = (str(place), label) if named else images.ids.tolist()
@@ -203,7 +214,7 @@ def _labelled(dataset: Dataset) -> Dataset:
             "To be quicker, review some of the classes at a time."
         )
     counts = sum(dataset.label_space.counts(examples.labels) for examples in splits.values())
-    if images < 4 or (dataset.label_space.exclusive and np.count_nonzero(counts) < 2):
+    if images < 4 or (dataset.task == "single" and np.count_nonzero(counts) < 2):
         raise InputError(
             f"{dataset.source} has too little to compare: it needs two classes and four images.",
             "Put each class in a folder of its own, with several images.",

@@ -75,6 +75,8 @@ def train(
     unlabelled: Any = None,
     minutes: float | None = None,
     drop_classes: bool = False,
+    max_error: float | None = None,
+    max_missed: Mapping[str, float] | Sequence[str] | None = None,
 ) -> TrainResult:
     """Train a classifier, and record which hardware did the work.
 
@@ -126,8 +128,8 @@ def train(
             are int32 (batch,); for `multi`, 0 or 1 (batch, classes); for `number`, float32 (batch,)
             and standardised like the output. Validation and test losses stay the task's own.
         callbacks: Instances of `onchip.Callback`, which observe the run and may stop it.
-        task: `single` for one label an image, `multi` for several, or `number`. By default it is
-            inferred where the data leaves no doubt.
+        task: `single` for one label an image, `multi` for several, `number`, or `anomaly` to
+            learn from good images alone. By default it is inferred where the data leaves no doubt.
         label: The column of a table that holds the labels.
         encoding: Of tables and lists that are not in Unicode, such as `cp1251`.
         bands: Which bands of a TIFF to show as red, green and blue, counted from 1.
@@ -137,6 +139,9 @@ def train(
         minutes: The time that the whole run may take. It buys a search among pretrained
             networks, and sets the length of the last phase.
         drop_classes: Let a continued run lose the classes of which the data has no images.
+        max_error: Refer doubtful answers to a person, so that at most this share of the others is
+            wrong. For anomalies, the share of good images that may be flagged.
+        max_missed: By class name, the share of its images that may get another label unreferred.
 
     Returns:
         What the run's `run.json` holds, and its `path`. A notebook shows it as the report.
@@ -272,6 +277,8 @@ def _run(
     work, precision = f"Training {setup.recipe_name}", str(target.precision)
     if not setup.schedules:
         work = f"Fitting a classifier on the features of {setup.recipe.model.pretrained}"
+        if setup.card.task == "anomaly":
+            work = f"Storing good patches from {setup.recipe.model.pretrained}"
         precision = setup.embedder.compute.precision
     notes.say(
         f"{work} on {len(devices)} x {describe(devices[0])} in {precision}, into {writer.location}."

@@ -48,7 +48,9 @@ def compare_scores(scores: Sequence[RunScore]) -> tuple[list[dict[str, Any]], li
         groups[score.metric, frozenset(score.classes)].append(score)
     rows = []
     for (metric, _), runs in groups.items():
-        best, *others = sorted(runs, key=lambda run: run.value, reverse=metric != "mae")
+        best, *others = sorted(
+            runs, key=lambda run: run.value, reverse=metric not in ("mae", "false_alarms")
+        )
         # The best was picked after the fact, so Bonferroni's correction counts every pair.
         threshold = SIGNIFICANCE / max(1, math.comb(len(runs), 2))
         rows += [_row(best, other, threshold) for other in others]

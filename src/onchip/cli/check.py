@@ -1,6 +1,7 @@
 """`onchip check`."""
 
 import collections
+import re
 from typing import Annotated
 
 import typer
@@ -10,12 +11,15 @@ from onchip.cli import common
 from onchip.cli.common import Result, echo, echo_table
 
 TABLE_CLASSES = 40
+LISTED, EXAMPLES = 10, 3
+"""More problems of a kind than the first are grouped, with this many examples of each group."""
 HEADINGS = {
     "too_few_classes": "Too few classes",
     "missing_class": "Classes missing from a split",
     "imbalance": "Imbalance",
     "unreadable": "Unreadable, and left out of training",
     "blank": "Almost blank",
+    "several_frames": "With several frames",
     "missing": "Listed but not found",
     "ambiguous": "Listed under a name that several images have, and left out of training",
     "unlabelled": "Without a label, and left out of training",
@@ -40,18 +44,32 @@ def check(
         str | None,
         typer.Option(metavar="DIR", help="Where downloads and unpacked archives are kept."),
     ] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="List every problem.")] = False,
     as_json: common.JsonOption = False,
     debug: common.DebugOption = False,
 ) -> None:
     """Report how the data is read, its counts, unreadable files and duplicates."""
-    settings = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
-    common.run_command(lambda: onchip.check(**settings), _show, as_json=as_json, debug=debug)
+    settings = {
+        name: value
+        for name, value in locals().items()
+        if name not in ("verbose", "as_json", "debug")
+    }
+    common.run_command(
+        lambda: onchip.check(**settings),
+        lambda result: _show(result, verbose),
+        as_json=as_json,
+        debug=debug,
+    )
 
 
-def _show(result: Result) -> None:
+def _show(result: Result, verbose: bool) -> None:
     images, classes = sum(result["images"].values()), len(result["classes"])
-    kinds = {"single": f", {classes:,} classes", "multi": f", {classes:,} labels", "number": ""}
-    echo(f"{result['source']} ({result['data_format']}): {images:,} images{kinds[result['task']]}")
+    kinds = {
+        "single": f", {classes:,} classes",
+        "multi": f", {classes:,} labels",
+    }
+    kind = kinds.get(result["task"], "")
+    echo(f"{result['source']} ({result['data_format']}): {images:,} images{kind}")
     for line in result["reading"]:
         echo(f"  {line}")
     echo()
@@ -63,7 +81,7 @@ def _show(result: Result) -> None:
         echo(f"Without labels: {count:,} in {split}")
     if result["repeats"]:
         echo(f"Repeats within a split and class: {result['repeats']:,}")
-    _show_problems(result["problems"])
+    _show_problems(result["problems"], verbose)
 
 
 def _show_counts(result: Result) -> None:
@@ -88,13 +106,29 @@ def _show_values(result: Result) -> None:
     echo_table((result["classes"][0], "images", *next(iter(values.values()))), rows)
 
 
-def _show_problems(problems: list[Result]) -> None:
+def _show_problems(problems: list[Result], verbose: bool) -> None:
     by_kind = collections.defaultdict(list)
     for problem in problems:
         by_kind[problem["kind"]].append(problem)
     for kind, found in by_kind.items():
         echo(f"\n{HEADINGS[kind]} ({len(found):,})")
-        for problem in found:
-            echo(f"  {problem['path']}: {problem['message']}")
+        _show_kind(found, everything=verbose)
     if not problems:
         echo("\nNo problems found.")
+
+
+def _show_kind(problems: list[Result], everything: bool) -> None:
+    """Problems are alike if their messages differ only in paths and numbers."""
+    alike = collections.defaultdict(list)
+    for problem in problems:
+        alike[re.sub(r"\S*[\d/\\]\S*|\S+\.\w+", "", problem["message"])].append(problem)
+    whole = everything or len(problems) <= LISTED
+    groups = [problems] if whole else sorted(alike.values(), key=len, reverse=True)
+    for group in groups[:LISTED]:
+        shown = group if whole or len(group) == EXAMPLES + 1 else group[:EXAMPLES]
+        for problem in shown:
+            echo(f"  {problem['path']}: {problem['message']}")
+        if len(shown) < len(group):
+            echo(f"  ... and {len(group) - len(shown):,} more like these (--verbose lists all)")
+    if others := sum(map(len, groups[LISTED:])):
+        echo(f"  ... and {others:,} others (--verbose lists all)")

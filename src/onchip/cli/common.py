@@ -55,9 +55,10 @@ ClassesOption = Annotated[
     ),
 ]
 TaskOption = Annotated[
-    Literal["single", "multi", "number"] | None,
+    Literal["single", "multi", "number", "anomaly"] | None,
     typer.Option(
-        help="One label an image, several, or a number. Default: by the data.", show_default=False
+        help="One label an image, several, a number, or good and not. Default: by the data.",
+        show_default=False,
     ),
 ]
 GroupByOption = Annotated[

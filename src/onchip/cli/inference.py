@@ -159,6 +159,9 @@ def predict(
     sort: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Copy each image into its class's folder.")
     ] = None,
+    heatmaps: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Draw where each answer came from.")
+    ] = None,
     device: common.DeviceOption = "auto",
     devices: common.DevicesOption = None,
     precision: common.PrecisionOption = "auto",
@@ -190,6 +193,7 @@ def predict(
                 plot=plot,
                 csv=csv,
                 sort=sort,
+                heatmaps=heatmaps,
                 on_prediction=lambda found: print(json.dumps({**found, **omitted}), file=spool),
                 device=device,
                 devices=devices,
@@ -234,6 +238,8 @@ def _show_predictions(result: Result, spool: IO[str], preview: bool) -> None:
     right, wrong = (sum(n for (c, _), n in totals.items() if c is kind) for kind in (True, False))
     if unknown := sum(n for (_, flag), n in totals.items() if flag):
         echo(f"Unknown (unlike the training images): {unknown:,} of {count:,}.")
+    if referred := sum(prediction["refer"] for prediction in _read(spool)):
+        echo(f"Referred to a person: {referred:,} of {count:,}.")
     if result["sorted"]:
         folders = [f"{name} {images:,}" for name, images in result["sorted"].items()]
         echo(f"Sorted: {first_few(folders, TABLE_CLASSES)}.")
@@ -258,6 +264,8 @@ def _answer(prediction: Result, decimals: int | None) -> dict[str, str]:
         return {
             "value": format(prediction["value"], ",.12g" if decimals is None else f",.{decimals}f")
         }
+    if "score" in prediction:
+        return {"label": prediction["label"], "score": f"{prediction['score']:.2f}".rjust(5)}
     if "labels" in prediction:
         pairs = zip(prediction["labels"], prediction["confidences"], strict=True)
         return {"labels": ", ".join(f"{name} {share:.0%}" for name, share in pairs) or "-"}
@@ -268,7 +276,7 @@ def _remarks(prediction: Result) -> str:
     truth: Any = prediction["truth"]
     chosen = prediction.get("labels", [prediction.get("label")])
     others = [entry for entry in prediction["top"] if entry["label"] not in chosen]
-    remarks = ["unknown"] if prediction["unknown"] else []
+    remarks = [flag for flag in ("unknown", "refer") if prediction[flag]]
     if len(prediction["top"]) > 1 and others:
         remarks.append("then " + ", ".join(f"{e['label']} {e['confidence']:.1%}" for e in others))
     if prediction["correct"] is False:

@@ -35,7 +35,8 @@ def label(
 ) -> None:
     """Label images in a local page that learns as you go, until Ctrl-C."""
     settings = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
-    run_server(lambda: onchip.label(**settings | {"allow_host": allow_host or ()}), as_json, debug)
+    settings["allow_host"] = allow_host or ()
+    run_server(lambda: onchip.label(**settings), as_json, debug)
 
 
 def similar(

@@ -196,7 +196,7 @@ def _show_run(result: Result) -> None:
             echo(f"  {step}")
         return
     if result.get("result"):
-        train._show_run(result)
+        train.show_run(result)
     if used := result["tpu"]:
         cost = "" if used["usd"] is None else f", counted as ${used['usd']:,.2f}"
         left = f"; it is now {used['left']}" if used["left"] else ""

@@ -54,6 +54,13 @@ def train(
     ] = False,
     strict: common.StrictOption = False,
     group_by: common.GroupByOption = None,
+    max_error: Annotated[
+        float | None, option("RATE", "Refer answers to a person, until the others err this rarely.")
+    ] = None,
+    max_missed: Annotated[
+        list[str] | None,
+        option("CLASS=RATE", "Miss at most this share of a class. Can be repeated."),
+    ] = None,
     drop_classes: Annotated[
         bool, typer.Option("--drop-classes", help="Forget --model's classes that the data lacks.")
     ] = False,
@@ -86,26 +93,40 @@ def train(
     price: common.PriceOption = None,
     instance: common.InstanceOption = None,
     spot: common.SpotOption = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="End with the whole receipt.")] = False,
     as_json: common.JsonOption = False,
     debug: common.DebugOption = False,
 ) -> None:
     """Train a classifier, and print which hardware did the work."""
-    settings = {name: value for name, value in locals().items() if name not in ("as_json", "debug")}
+    settings = {
+        name: value
+        for name, value in locals().items()
+        if name not in ("verbose", "as_json", "debug")
+    }
     settings["val"] = fraction_or_path(val)
     sources = settings.pop("data"), *(settings.pop("more_data") or ())
     common.run_command(
-        lambda: onchip.train(*sources, **settings), _show_run, as_json=as_json, debug=debug
+        lambda: onchip.train(*sources, **settings),
+        lambda record: show_run(record, verbose),
+        as_json=as_json,
+        debug=debug,
     )
 
 
-def _show_run(record: Any) -> None:
-    from onchip.reporting.summary import receipt_rows, result_line, result_rows
+def show_run(record: Any, verbose: bool = False) -> None:
+    """Print the end of the run of `record`; if `verbose`, with all its scores and its receipt."""
+    from onchip.reporting import summary
 
-    echo_row("Result", result_line(record))
-    for heading, text in result_rows(record):
+    if not verbose:
+        for heading, text in summary.short_rows(record, record["path"]):
+            # A path or a command stays on one line, to be copied.
+            echo(f"{heading:14}{text}") if heading in ("Run", "Next") else echo_row(heading, text)
+        return
+    echo_row("Result", summary.result_line(record))
+    for heading, text in (*summary.decision_rows(record), *summary.result_rows(record)):
         echo_row(heading, text)
     echo_row("Run", record["path"])
-    if rows := receipt_rows(record):
+    if rows := summary.receipt_rows(record):
         echo("Receipt")
     for heading, text in rows:
         echo_row(f"  {heading}", text)

@@ -77,6 +77,8 @@ def _facts(examples: Examples, preprocess: Preprocess) -> tuple[np.ndarray, list
 
 def _of_classes(dataset: Dataset) -> Iterator[Problem]:
     names, counted = dataset.label_space.names, counts(dataset)
+    if dataset.task == "anomaly":
+        return
     for split, row in counted.items():
         if absent := [name for name, count in zip(names, row, strict=True) if not count]:
             yield Problem(

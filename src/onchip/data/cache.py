@@ -237,7 +237,9 @@ class Cache:
                 for pixels, (known, append_other) in zip(result.others, more, strict=False):
                     if pixels is not None and not known[position]:
                         append_other(
-                            stamps[position], result.facts[: len(fact_type(False))], pixels
+                            stamps[position],
+                            result.facts[: len(fact_type(False).names or ())],
+                            pixels,
                         )
                 advance(1)
         return problems

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onchip.data.examples import Arrays, Examples
+from onchip.data.examples import Arrays, Examples, Files
 from onchip.runtime import decode, notes
 from onchip.runtime.classes import ImageClass, natural_key
 from onchip.runtime.errors import InputError
@@ -46,6 +46,8 @@ class Dataset:
     """For a labelled split, the images that still await their labels, as those in `unsorted/`."""
     left_out: dict[str, Examples] = dataclasses.field(default_factory=dict)
     """Other images that lack only a label: outside the class folders, or not in the table."""
+    masks: Files | None = None
+    """Segmentation masks that lie among the images."""
 
     @functools.cached_property
     def label_space(self) -> LabelSpace:
@@ -73,6 +75,12 @@ class Dataset:
             "sampled), so that is taken as the size of the data."
         )
         return max(shape for shape in shapes if shape[:2] == (height, width))
+
+    @property
+    def aspect(self) -> float:
+        """The median width over height, in a sample of the first split."""
+        shapes = _sample_shapes(next(iter(self.splits.values())))
+        return float(np.median([width / height for height, width, _ in shapes] or [1]))
 
     def match(self, known: Sequence[ImageClass]) -> np.ndarray:
         """For each class of this data, its position among a model's `known` classes, or -1.

@@ -79,7 +79,8 @@ def apply_fixes(
     if file is None and not fixes:
         return given, None
     name = inherited[-1]["file"] if file is None else os.fspath(file)
-    record = _record(dataset, name, fixes) | {
+    record: dict[str, Any] = _record(dataset, name, fixes)
+    record |= {
         "inherited": len(fixes) - len(own),
         "not_found": not_found,
         "labelled": sum(_is_first_label(dataset, *pair) for pair in fixes.items()),

@@ -14,6 +14,7 @@ import xxhash
 from onchip.core.augmentation import Augmentation
 from onchip.core.files import cache_or_none
 from onchip.core.text import first_few
+from onchip.data.anomalies import Masks, for_task
 from onchip.data.dataset import SPLITS, Dataset, Problem, is_labelled, sorted_classes
 from onchip.data.groups import find_groups
 from onchip.data.partition import SHARE_BESIDE_TEST, Part, Wanted, partition, restore
@@ -31,6 +32,7 @@ from onchip.runtime.preprocess import MAX_SIDE, Preprocess
 
 # Random crops come from a picture this much larger than the input: 320 pixels for 224.
 CROP_MARGIN = 10 / 7
+LEAST_GOOD_IMAGES = 4
 SHARE_ALONE, MAX_DEFAULT_VAL = 0.2, 10_000
 
 
@@ -53,6 +55,7 @@ class Prepared:
     """In training: of each store's rows."""
     cut: tuple[str, ...] = ()
     """The splits that were cut from the data's train split."""
+    masks: Masks | None = None
 
     @property
     def classes(self) -> tuple[ImageClass, ...]:
@@ -198,6 +201,7 @@ def prepare(
         source=dataset.source,
         format=dataset.format,
         reading=dataset.reading,
+        masks=Masks(dataset.masks) if dataset.masks else None,
     )
     if not training:
         return whole
@@ -297,7 +301,11 @@ def _for_task(val: Dataset, dataset: Dataset) -> Dataset:
             f"but {val.source} for --task {val.task}.",
             "Give --task, so that both are read alike.",
         )
-    return with_task(val, dataset.task)
+    return (
+        for_task(val, dataset.classes[0])
+        if dataset.task == "anomaly"
+        else with_task(val, dataset.task)
+    )
 
 
 def _trainable(dataset: Dataset) -> Dataset:
@@ -333,6 +341,14 @@ def _require_classes(dataset: Dataset, labels: np.ndarray, warn: bool = True) ->
             "Add images that differ, or choose another column with --label.",
         )
     counts = space.counts(labels)
+    if dataset.task == "anomaly":
+        if counts[0] < LEAST_GOOD_IMAGES:
+            raise InputError(
+                f"{dataset.source} has {counts[0]} training images of {dataset.classes[0].name!r}.",
+                "A classifier needs at least two classes, each in a folder of its own. To find "
+                f"anomalies, give at least {LEAST_GOOD_IMAGES} good images, and better 20 or more.",
+            )
+        return
     present = [c.name for c, count in zip(dataset.classes, counts, strict=True) if count]
     if len(present) < (2 if space.exclusive else 1):
         found = f"only the class {present[0]!r}" if present else "no class"

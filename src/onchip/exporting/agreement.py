@@ -17,6 +17,7 @@ from onchip.runs.model import ModelCard
 from onchip.runtime import decode, formats, notes
 from onchip.runtime.errors import InputError
 from onchip.runtime.forward import ModelOutputs
+from onchip.runtime.onnx_file import DISTANCE, REFER
 from onchip.runtime.predictor import Predictor
 
 FILES = 32
@@ -80,9 +81,9 @@ def runtime_reader(card: ModelCard) -> Reader:
 
 
 def compare(
-    files: dict[str, bytes], model: Predictor, read: Reader, export: Runner
+    files: dict[str, bytes], model: Predictor, read: Reader, export: Runner, outputs: list[str]
 ) -> dict[str, Any] | None:
-    """Answer `files` with the `model`, and with `read` and the `export`.
+    """Answer `files` with the `model`, and with `read` and the `export`, which has `outputs`.
 
     Returns:
         `agreement` for the result of `onchip.export`, or None if no file is readable.
@@ -97,13 +98,18 @@ def compare(
         if (pixels := read(content)) is None:
             refused.append(path)
             continue
-        main, *others = export.run(pixels)
+        named = dict(zip(outputs, export.run(pixels), strict=False))
+        main = named[space.output_name]
         if main.shape[1] < len(space.classes):  # Keras's sigmoid gives class 1 alone.
             main = np.hstack([1 - main, main])
-        found = ModelOutputs(space.logits_of(main), None, others[1] if others else wanted.distance)
-        ours, theirs = (model.answers(outputs, 1)[0] for outputs in (wanted, found))
+        found = ModelOutputs(space.logits_of(main), None, named.get(DISTANCE, wanted.distance))
+        ours, theirs = (model.answers(side, 1)[0] for side in (wanted, found))
+        if REFER in named and DISTANCE in named:
+            theirs["refer"] = bool(named[REFER][0])
         gap = float(np.abs(space.activate(found.logits) - space.activate(wanted.logits)).max())
-        if not space.same_decision(ours, theirs) or ours["unknown"] != theirs["unknown"]:
+        if not space.same_decision(ours, theirs) or any(
+            ours.get(flag) != theirs.get(flag) for flag in ("unknown", "refer")
+        ):
             differing.append(path)
         largest, count = max(largest, gap), count + 1
     result = {"count": count, "same": count - len(differing), "largest_difference": largest}

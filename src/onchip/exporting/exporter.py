@@ -8,7 +8,6 @@ from onchip.models.loading import network_builder
 from onchip.ops.context import Compute
 from onchip.runs.formats import dump_json
 from onchip.runs.model import Model
-from onchip.runtime.onnx_file import DISTANCE, UNKNOWN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +48,13 @@ def export_model(
     network.check_fit(model.params, model.state)
     reference = interface.export_function(model, network, unknown)
     metadata = interface.metadata(model, unknown)
-    outputs = [
-        card.label_space.output_name,
-        *(UNKNOWN, DISTANCE) * unknown,
-    ]
+    outputs = interface.output_names(card.label_space, unknown, heatmap=kind == "onnx")
     if kind in ("keras", "h5"):
         from onchip.exporting import keras
 
         write = keras.to_keras if kind == "keras" else keras.to_h5
         runner = keras.load(content := write(model, dump_json(metadata, indent=None)), f".{kind}")
-        return Export(content, outputs, runner, _check(model, reference, runner))
+        return Export(content, outputs[:1], runner, _check(model, reference, runner))
     writer, metadata = onnx if kind == "onnx" else litert, metadata | {"run": run}
     function = interface.export_function(model, build(Compute(plain=True)), unknown, kind == "onnx")
     converted = writer.convert(model, function)

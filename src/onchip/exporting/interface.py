@@ -11,8 +11,8 @@ from onchip.data.augment import to_input
 from onchip.models.network import Network, to_logits
 from onchip.runs.model import Model, Variables
 from onchip.runtime.errors import InputError
-from onchip.runtime.label_space import LabelSpace
-from onchip.runtime.onnx_file import DISTANCE, FEATURES, UNKNOWN
+from onchip.runtime.label_space import AnomalySpace, LabelSpace
+from onchip.runtime.onnx_file import DISTANCE, FEATURES, HEATMAP, REFER, SCORE, UNKNOWN
 
 OUTPUT_SCOPE = "onchip_outputs"
 """The JAX name scope of all that follows the logits. It gets no integer arithmetic."""
@@ -37,7 +37,7 @@ def export_function(
 ) -> Function:
     """What an export computes, from pixels between 0 and 255 to its outputs by name.
 
-    With `inner`, they include the `INNER_VALUES` that `network` has.
+    With `inner`, they include the `INNER_VALUES` and the heat map, if `network` has them.
     """
     card, space, reference = model.card, model.card.label_space, model.reference
     if with_unknown and reference is None:
@@ -51,10 +51,18 @@ def export_function(
             *variables, to_input(pixels, card.preprocess), None, False
         )
         with jax.named_scope(OUTPUT_SCOPE):
-            outputs = {space.output_name: _activate(space, to_logits(values, card.head))}
+            logits = to_logits(values, card.head)
+            outputs = {space.output_name: _activate(space, logits)}
             if with_unknown and reference:
                 distance = reference.distances(extras["features"].astype(np.float32))
                 outputs |= {UNKNOWN: distance > reference.threshold, DISTANCE: distance}
+            if space.refers:
+                referred = space.referred(outputs[space.output_name])
+                outputs[REFER] = referred | outputs[UNKNOWN] if with_unknown else referred
+            if isinstance(space, AnomalySpace):
+                outputs[SCORE] = space.scores(logits)
+        if inner and HEATMAP in extras:
+            outputs[HEATMAP] = extras[HEATMAP]
         if inner and "features" in extras:
             outputs[FEATURES] = extras["features"].astype(np.float32)
         return outputs
@@ -69,9 +77,21 @@ def _activate(space: LabelSpace, logits: jax.Array) -> jax.Array:
     return getattr(jax.nn, space.activation)(logits / space.temperature)
 
 
+def output_names(space: LabelSpace, with_unknown: bool, heatmap: bool = False) -> list[str]:
+    """The outputs of an export, in order. With `heatmap`, an anomaly model's end with that."""
+    of_anomalies = [SCORE, *[HEATMAP] * heatmap] * isinstance(space, AnomalySpace)
+    return [
+        space.output_name,
+        *[UNKNOWN, DISTANCE] * with_unknown,
+        *[REFER] * space.refers,
+        *of_anomalies,
+    ]
+
+
 def in_order(outputs: Mapping[str, T]) -> dict[str, T]:
-    """The main output first, then `unknown`, then `distance`, then the inner values."""
-    places = {name: place for place, name in enumerate((UNKNOWN, DISTANCE, *INNER_VALUES))}
+    """The main output first, and the inner values last."""
+    names = UNKNOWN, DISTANCE, REFER, SCORE, HEATMAP, *INNER_VALUES
+    places = {name: place for place, name in enumerate(names)}
     return dict(sorted(outputs.items(), key=lambda pair: places.get(pair[0], -1)))
 
 
@@ -85,6 +105,8 @@ def metadata(model: Model, with_unknown: bool) -> dict[str, Any]:
         "preprocess": dataclasses.asdict(preprocess),
         **card.label_space.metadata(),
     }
+    if model.baseline:
+        values["baseline"] = model.baseline
     if with_unknown and model.reference:
         values["unknown_threshold"] = model.reference.threshold
     return values

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onchip.exporting.interface import output_names
 from onchip.runs.formats import dump_json
 from onchip.runs.model import ModelCard
-from onchip.runtime.onnx_file import DISTANCE, INPUT, UNKNOWN
+from onchip.runtime.onnx_file import INPUT
 
 IDENTIFIER, BUFFER_NAME, PARSER_VERSION = b"M001", b"TFLITE_METADATA", "1.0.0"
 FEATURE_PROPERTIES, IMAGE_PROPERTIES, NORMALIZATION, TENSOR_AXIS_LABELS = 1, 2, 1, 2
@@ -44,8 +45,8 @@ def add_metadata(content: bytes, card: ModelCard, metadata: dict[str, Any]) -> b
 
     names = [" ".join(c.name.splitlines()) for c in card.classes]
     outputs = [_Output(card.label_space.output_name, "labels.txt", names)]
-    if "unknown_threshold" in metadata:
-        outputs += [_Output(name, f"{name}.txt", [name]) for name in (UNKNOWN, DISTANCE)]
+    others = output_names(card.label_space, "unknown_threshold" in metadata)[1:]
+    outputs += [_Output(name, f"{name}.txt", [name]) for name in others]
     model = flatbuffer_utils.read_model_from_bytearray(bytearray(content))
     buffer, entry = schema.BufferT(), schema.MetadataT()
     buffer.data = np.frombuffer(_encoded(_description(card, outputs)), np.uint8)

@@ -4,7 +4,7 @@ import math
 
 from onchip.exporting.reading import reading
 from onchip.runs.model import ModelCard
-from onchip.runtime.onnx_file import UNKNOWN
+from onchip.runtime.onnx_file import REFER, UNKNOWN
 
 KERAS = "keras, numpy as np  # Without TensorFlow, set KERAS_BACKEND=jax."
 FROM_ZIP = 'with zipfile.ZipFile({path}) as file:\n    about = json.loads(file.read("onchip.json"))'
@@ -33,6 +33,7 @@ OPENING = {
 ANSWER = {
     "single": "print(classes[probabilities.argmax()])",
     "multi": 'print([c for c, p, t in zip(classes, probabilities, about["thresholds"]) if p >= t])',
+    "anomaly": "print(classes[probabilities.argmax()], score)",
     "number": "print(classes[0], value[0])",
 }
 WITH_OFFSET = 'print(classes[0], about["value_offset"] + float(value_minus_mean[0]))'
@@ -41,6 +42,9 @@ WITH_OFFSET = 'print(classes[0], about["value_offset"] + float(value_minus_mean[
 UNKNOWN_ANSWER = """\
 if unknown:
     print("Unknown: this image is unlike the training images.")"""
+REFER_ANSWER = """\
+if refer:
+    print("Referred: a person should decide.")"""
 BUNDLE = """\
 import sys
 sys.path.insert(0, {folder})
@@ -66,6 +70,7 @@ def usage(card: ModelCard, kind: str, path: str, outputs: list[str], any_size: b
         to_pixels,
         *_running(kind, outputs),
         *[UNKNOWN_ANSWER] * (UNKNOWN in outputs),
+        *[REFER_ANSWER] * (REFER in outputs),
         "print(classes[int(probabilities[0] > 0.5)])" if one_column else answer,
     ]
     return "\n".join(lines)

@@ -8,6 +8,7 @@ from onchip.exporting.interface import Function, Runner, in_order
 from onchip.runs.model import Model, ModelCard
 from onchip.runtime.decode import fit
 from onchip.runtime.errors import OnchipError
+from onchip.runtime.onnx_file import DISTANCE
 from onchip.runtime.preprocess import Preprocess
 
 IMAGES = 6
@@ -33,7 +34,7 @@ def compare_with_model(model: Model, function: Function, export: Runner) -> floa
     """The largest difference in the main output. It raises if rounding cannot explain that."""
     card, pixels = model.card, probes(model.card.preprocess.shape)
     outputs = in_order(jax.jit(function)((model.params, model.state), pixels))
-    wanted, *extra = (np.asarray(output, float) for output in outputs.values())
+    wanted = np.asarray(next(iter(outputs.values())), float)
     # Two sizes of batch, to show that the size is free.
     batches = export.run(pixels[:1]), export.run(pixels[1:])
     found, *found_extra = (np.concatenate(both, dtype=float) for both in zip(*batches, strict=True))
@@ -43,8 +44,8 @@ def compare_with_model(model: Model, function: Function, export: Runner) -> floa
         # A confident model gives 0 and 1 whatever else is wrong, so small probabilities count too.
         ours, theirs = (np.log(np.maximum(p, 1e-26)) for p in (wanted, found))
         errors["a log probability"] = np.abs(theirs - ours).max() / max(1, -ours.min())
-    if extra:
-        errors["the distance"] = np.abs(found_extra[1] - extra[1]).max()
+    if DISTANCE in outputs:
+        errors["the distance"] = np.abs(found_extra[1] - np.asarray(outputs[DISTANCE])).max()
     for what, error in errors.items():
         if not error <= TOLERANCE:
             raise _differs(export, f"by {error:.2g} in {what}")

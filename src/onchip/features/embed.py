@@ -162,7 +162,7 @@ class Embedder:
         valid = np.ones(len(store), bool)
         if len(absent):
             with contextlib.closing(entry) if entry else contextlib.nullcontext():
-                for rows, values, sound in self._compute(weights, store.take(absent)):
+                for rows, values, sound in self.batches(weights, store.take(absent)):
                     parts.append((absent[rows], values))
                     valid[absent[rows]] = sound
                     if entry:
@@ -188,10 +188,10 @@ class Embedder:
         self.work = Work(max(work.cached for work in works), computed, seconds, devices)
         return Features(np.hstack([values for values, _ in found]), found[0].valid)
 
-    def _compute(
+    def batches(
         self, weights: Variables, store: Store
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yield the rows, values and validity of each batch."""
+        """Yield the rows, values and validity of each batch of `store`, without the cache."""
         with self._clock.doing("compile"), waiting("compiling"):
             evaluator = self.evaluator
             evaluator.compile(max(len(store), self._images) * self._flops_per_image())

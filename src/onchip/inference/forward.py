@@ -1,7 +1,9 @@
 """A saved model's weights on the devices, and its forward pass compiled for a few batch sizes."""
 
+import functools
 import math
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from onchip.hardware.autotuning import compile_program
 from onchip.hardware.chips import describe
 from onchip.hardware.fork import refuse_forked_child
 from onchip.hardware.target import Target
+from onchip.inference.attribution import attribution, has_attribution
 from onchip.inference.evaluate import batch_size_for
 from onchip.models.loading import network_builder
 from onchip.models.network import to_logits
@@ -38,11 +41,9 @@ class JaxForward:
     """
 
     def __init__(self, model: Model, target: Target, module: Any = None) -> None:
-        self.card, self.target = model.card, target
+        self.card, self.target, self._model = model.card, target, model
         self._network = network_builder(model.card, module)(Compute.on(target))
         self._network.check_fit(model.params, model.state)
-        variables = self._network.pack(model.params), model.state
-        self._variables = jax.device_put(variables, target.replicated)
         self._reference = reference = model.reference
         # A program of its own, so that all runs of one network share the large one in the cache.
         self._distances = reference and jax.jit(lambda rows: reference.distances(rows))
@@ -53,10 +54,17 @@ class JaxForward:
         powers = (len(target.devices) * SIZE_RATIO**n for n in range(5))
         self._sizes = [*(size for size in powers if size < self.max_batch), self.max_batch]
 
+    @functools.cached_property
+    def _variables(self) -> Variables:
+        variables = self._network.pack(self._model.params), self._model.state
+        return jax.device_put(variables, self.target.replicated)
+
     def predictor(self) -> Predictor:
         """The model, answering through this forward pass."""
         threshold = self._reference.threshold if self._reference else None
-        return Predictor(self, self.card.preprocess, self.card.label_space, threshold)
+        return Predictor(
+            self, self.card.preprocess, self.card.label_space, threshold, self._model.baseline
+        )
 
     def __call__(self, pixels: np.ndarray, features: bool = False) -> ModelOutputs:
         """The outputs for any number of images, on the host."""
@@ -72,6 +80,16 @@ class JaxForward:
             return parts[0]
         return jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
 
+    def attribute(self, pixels: np.ndarray, direction: np.ndarray) -> np.ndarray | None:
+        """For one image, a grid of what each part adds to the logits weighted by `direction`."""
+        refuse_forked_child()
+        with self._lock:
+            return self._attribution(pixels, direction) if has_attribution(self.card) else None
+
+    @functools.cached_property
+    def _attribution(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        return attribution(self._model, self.target)
+
     def batch_size_for(self, images: int) -> int:
         """A power of two a device, no larger than this many `images` need."""
         return batch_size_for(images, self.card.preprocess.shape, self.target)
@@ -84,8 +102,10 @@ class JaxForward:
             rows = np.pad(rows, ((0, size - len(rows)), (0, 0)), mode="edge")
         if size not in self._programs:
             self._programs[size] = self._compile(size)
-        logits, features = self._programs[size](self._variables, rows)
-        return ModelOutputs(logits, features, self._distances and self._distances(features))
+        logits, features, heatmap = self._programs[size](self._variables, rows)
+        return ModelOutputs(
+            logits, features, self._distances and self._distances(features), heatmap
+        )
 
     def fetch(self, started: ModelOutputs, count: int, features: bool = False) -> ModelOutputs:
         """Wait for what `start` returned, and keep its first `count` rows."""
@@ -129,11 +149,11 @@ class JaxForward:
     def _compile(self, size: int) -> Any:
         preprocess, target = self.card.preprocess, self.target
 
-        def forward(variables: Variables, rows: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        def forward(variables: Variables, rows: jax.Array) -> tuple[Any, Any, Any]:
             inputs = to_input(rows.reshape(-1, *preprocess.shape), preprocess)
             outputs, extras, _ = self._network.apply(*variables, inputs, None, False)
             features = extras["features"].astype(np.float32) if "features" in extras else None
-            return to_logits(outputs, self._network.head), features
+            return to_logits(outputs, self._network.head), features, extras.get("heatmap")
 
         shape = size, math.prod(preprocess.shape)
         rows = jax.ShapeDtypeStruct(shape, np.uint8, sharding=target.batched)

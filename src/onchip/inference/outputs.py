@@ -1,4 +1,4 @@
-"""The files that `predict` writes as it goes: a CSV table, and copies sorted into folders."""
+"""The files that `predict` writes as it goes: a CSV table, sorted copies and heat maps."""
 
 import codecs
 import contextlib
@@ -11,19 +11,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from onchip.core.files import replacing
 from onchip.core.text import to_csv
 from onchip.data.examples import Arrays, Examples, content_id
 from onchip.data.sources.layout import SORTED_LIST
-from onchip.runtime import decode
+from onchip.runtime import decode, heatmaps
 from onchip.runtime.errors import OnchipError
 from onchip.runtime.images import Input
 from onchip.runtime.label_space import LabelSpace
 from onchip.runtime.prediction import Prediction
+from onchip.runtime.predictor import Predictor
 
-UNKNOWN_FOLDER = "unknown"
+UNKNOWN_FOLDER, REFER_FOLDER = "unknown", "refer"
 LIST_HEADING = "# A model sorted these images. Delete this file once you have checked them.\n"
 MAX_NAME_BYTES = 200
 # What some file system refuses, or reads as a path, a device or a hidden file.
@@ -58,7 +60,7 @@ class CsvWriter:
 
     def __init__(self, path: Path, space: LabelSpace, top: int, times: bool) -> None:
         self.path, self._space, self._ascii = path, space, True
-        self._last = ["time"] * times
+        self._last = ["time"] * times + ["refer"] * space.refers
         self._ranks = range(1, top + 1) if top > 1 else range(0)
         ranked = [f"{key}_{rank}" for rank in self._ranks for key in ("label", "confidence")]
         self._header = ["path", *space.columns, "unknown", *ranked, *self._last]
@@ -109,12 +111,15 @@ class Sorter:
         for label in space.classes:
             self._folder_for(label.name)
         self._unknown = self._unused(UNKNOWN_FOLDER)
+        self._refer = self._unused(REFER_FOLDER)
 
     def add(self, prediction: Prediction, name: str, content: bytes) -> None:
         folders = [self._folder_for(label) for label in self._space.folders(prediction)]
+        folders = [self._refer] if prediction.get("refer") else folders
         for folder in [self._unknown] if prediction["unknown"] else folders:
             with writing(self.root / folder / name):
-                if copy := _copy(content, self.root / folder / name):
+                copy, is_new = _copy(content, self.root / folder / name)
+                if is_new:
                     self._list(f"{folder}/{copy.name}")
             self.counts[folder] = self.counts.get(folder, 0) + 1
 
@@ -136,6 +141,26 @@ class Sorter:
             name = f"{wanted}-{number}"
         self._taken.add(name.casefold())
         return name
+
+
+def write_heatmap(
+    folder: Path, model: Predictor, pixels: np.ndarray, name: str, content: bytes
+) -> Path:
+    """Draw an image's heat map over it, and save that without overwriting any file.
+
+    Args:
+        folder: Where to.
+        model: Gives the map.
+        pixels: The image as its input.
+        name: Of the image's file.
+        content: That file.
+
+    Returns:
+        The JPEG file.
+    """
+    drawn = heatmaps.as_jpeg(content, model.heatmap(pixels), model.preprocess)
+    with writing(path := folder / f"{Path(name).stem}.jpg"):
+        return _copy(drawn, path)[0]
 
 
 def safe_name(text: str) -> str:
@@ -165,7 +190,7 @@ def as_file(examples: Examples, row: int) -> tuple[str, bytes]:
     return f"{safe_name(source.name)}.{str(decode.opened(content).format).lower()}", content
 
 
-def _copy(content: bytes, path: Path) -> Path | None:
+def _copy(content: bytes, path: Path) -> tuple[Path, bool]:
     """Write a new file, unless it is there. If another has its name, add a hash of the content."""
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
@@ -174,7 +199,7 @@ def _copy(content: bytes, path: Path) -> Path | None:
         except FileExistsError:
             same_size = path.is_file() and path.stat().st_size == len(content)
             if same_size and path.read_bytes() == content:
-                return None  # From an earlier call, or a duplicate.
+                return path, False  # From an earlier call, or a duplicate.
             path = path.with_stem(f"{path.stem}-{content_id(content) % 16**8:08x}")
             continue
         try:
@@ -183,4 +208,4 @@ def _copy(content: bytes, path: Path) -> Path | None:
         except BaseException:
             path.unlink()
             raise
-        return path
+        return path, True

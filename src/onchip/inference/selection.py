@@ -12,6 +12,7 @@ import numpy as np
 from onchip.core.files import cache_or_none, cache_root
 from onchip.core.progress import progress
 from onchip.core.text import first_few
+from onchip.data import anomalies
 from onchip.data.dataset import SPLITS, Dataset, Problem, is_labelled
 from onchip.data.decoding import parse_bands
 from onchip.data.examples import Files
@@ -200,6 +201,8 @@ def select_images(
     dataset = remembered.name_classes(dataset_for(card.task, remembered.label, remembered.encoding))
     if remembered.fixes:
         dataset = apply_stored_fixes(dataset, remembered.fixes, drop=scoring)
+    if card.task == "anomaly":
+        dataset = anomalies.for_task(dataset, card.classes[0])
     require_column(dataset, group_by)
     stored = run.splits() if run else {}
     # An export is scored on its own answers, which quantising may have changed.

@@ -87,8 +87,9 @@ class ModelSource:
     def predictor(self, model: Model, target: Target | None) -> Predictor:
         """What `load` returned as `model`, ready to answer on what `target` returned."""
         if target is None:
-            card, threshold = model.card, self._forward.metadata.unknown_threshold
-            return Predictor(self._forward, card.preprocess, card.label_space, threshold)
+            card, about = model.card, self._forward.metadata
+            stored = about.unknown_threshold, about.baseline
+            return Predictor(self._forward, card.preprocess, card.label_space, *stored)
         from onchip.inference.forward import JaxForward
 
         return JaxForward(model, target, self.module).predictor()

@@ -1,6 +1,7 @@
 """Everything that a review finds in a data set, given its features."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from onchip.core.text import first_few
 from onchip.data.groups import find_groups
 from onchip.data.signatures import Signatures
-from onchip.features import neighbours
+from onchip.features import neighbours, patches
 from onchip.features.backbone import RECIPE
 from onchip.features.choice import ChosenHead
 from onchip.features.cross_validation import cross_validate
@@ -18,10 +19,11 @@ from onchip.features.linear import HeadLoss
 from onchip.features.suspects import Suspects, find_suspects
 from onchip.labelling.images import Images
 from onchip.labelling.lists import Lists
+from onchip.models.architectures.patch_memory import logits_of
 from onchip.recipes import load
 from onchip.runtime import notes
 from onchip.runtime.errors import InputError
-from onchip.tasks import Task
+from onchip.tasks import Outputs, Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,7 @@ def find(
     *,
     group_by: str | None,
     decided: set[str],
+    of_patches: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None,
 ) -> Findings:
     """Cross-validate the head of `train`, and look for wrong labels, outliers and near-duplicates.
 
@@ -49,6 +52,8 @@ def find(
         images: The images and their features.
         group_by: As for `train`. Each group stays in one fold.
         decided: The relative paths of images that are not to be listed again.
+        of_patches: For anomalies: from the images' groups to their distances from the good images
+            of other groups, and a mask of the good images that are outliers.
 
     Returns:
         The scores and the lists.
@@ -61,17 +66,10 @@ def find(
         images.usual_features, images.ids, nearest, images.thumbnails()
     )
     groups = _groups(task, images, group_by)
-    columns = Labelled(images.features, labels, images.ids, groups)
-    _check_folds(task, labels, columns.folds(task), group_by)
-    settings = load.load(RECIPE).head_phases[0].loss
-    loss = HeadLoss(settings.balance)
-    head: LinearHead
-    if images.parts:
-        head = ChosenHead(task, columns, loss, images.parts)
+    if of_patches:
+        scores, suspects = _of_anomalies(task, labels, *of_patches(groups), len(set(groups)))
     else:
-        chosen = choose_l2(task, columns, loss) if task.tune_l2 else None
-        head = LinearHead(task, columns, loss, chosen or settings.l2)
-    scores, suspects = cross_validate(head), find_suspects(head.problem, head.folds)
+        scores, suspects = _of_head(task, images, groups, group_by)
     outliers, distances = neighbours.outliers(nearest, copies, class_sizes)
 
     def undecided(rows: np.ndarray) -> np.ndarray:
@@ -88,12 +86,47 @@ def find(
     return Findings(scores, lists, distances[open_outliers])
 
 
+def _of_head(
+    task: Task, images: Images, groups: np.ndarray, group_by: str | None
+) -> tuple[dict[str, Any], Suspects]:
+    columns = Labelled(images.features, labels := images.labels, images.ids, groups)
+    _check_folds(task, labels, columns.folds(task), group_by)
+    settings = load.load(RECIPE).head_phases[0].loss
+    loss = HeadLoss(settings.balance)
+    head: LinearHead
+    if images.parts:
+        head = ChosenHead(task, columns, loss, images.parts)
+    else:
+        chosen = choose_l2(task, columns, loss) if task.tune_l2 else None
+        head = LinearHead(task, columns, loss, chosen or settings.l2)
+    return cross_validate(head), find_suspects(head.problem, head.folds)
+
+
+def _of_anomalies(
+    task: Task, labels: np.ndarray, distances: np.ndarray, outliers: np.ndarray, groups: int
+) -> tuple[dict[str, Any], Suspects]:
+    """The suspects are the good images that would be flagged, the farthest first."""
+    scores = distances / patches.threshold(
+        distances[(labels == 0) & ~outliers], patches.FALSE_ALARMS
+    )
+    rows = np.argsort(-scores, kind="stable")
+    rows = rows[(labels[rows] == 0) & (scores[rows] > 1)]
+    result = task.evaluate(
+        [Outputs(np.arange(len(labels)), labels, logits_of(scores), ~np.isnan(scores))]
+    )
+    about = {"count": result.count, "folds": groups, "learning_curve": [], "advice": []}
+    suspects = Suspects(rows, np.ones(len(rows), labels.dtype), 1 - 1 / scores[rows])
+    return {**result.metrics, "interval": task.interval(result), **about}, suspects
+
+
 def _groups(task: Task, images: Images, group_by: str | None) -> np.ndarray:
     """Those that `train` finds."""
     space, stores = task.card.label_space, images.stores
     described = {n: Signatures.of(s, images.facts[n], space, group_by) for n, s in stores.items()}
     features = np.split(images.usual_features, np.cumsum([len(store) for store in stores.values()]))
-    groups = find_groups(described, dict(zip(stores, features, strict=False)), group_by)
+    # Good parts all look alike to a network, without being related.
+    by_split = None if space.task == "anomaly" else dict(zip(stores, features, strict=False))
+    groups = find_groups(described, by_split, group_by)
     if found := groups.describe():
         notes.note(f"{found} Each group stays in one fold.")
     return np.concatenate(list(groups.numbers.values()))

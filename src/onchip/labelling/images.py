@@ -11,11 +11,13 @@ import numpy as np
 from onchip.data.dataset import Dataset, Problem
 from onchip.data.duplicates import unit_vectors
 from onchip.data.paths import relative_path
+from onchip.data.prepare import decoded_again
 from onchip.data.scan import fact_type
 from onchip.data.skipped import Skipped
 from onchip.data.store import Store, build_store
 from onchip.features.embed import Embedder, Work
 from onchip.features.parts import Parts
+from onchip.features.patches import PatchScorer
 from onchip.hardware.target import Target
 from onchip.runs.model import Model
 from onchip.runtime.errors import InputError
@@ -121,3 +123,33 @@ def load_images(
         stores, facts, np.concatenate(features), model.card.preprocess, Parts.of(model.card)
     )
     return images, embedder.work, skipped.problems
+
+
+def patch_distances(
+    images: Images,
+    model: Model,
+    target: Target,
+    cache: Path | None,
+    fastest: bool,
+    groups: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Score every image as `train` does for anomalies, by the good images of the first split.
+
+    Args:
+        images: With the label 0 if they are good.
+        model: The network that gives patches.
+        target: The devices and the precision.
+        cache: The cache folder, or None to use none.
+        fastest: Use int8 where that is faster than the target's precision.
+        groups: Of each image, which is compared only with the others.
+
+    Returns:
+        The distances, and a mask of the first split's outliers.
+    """
+    stores = [decoded_again(s, model.card.preprocess, cache) for s in images.stores.values()]
+    options: Any = {"cache": None, "output": "feature_map", "fastest": fastest}
+    scorer = PatchScorer(model, Embedder(model.card, target, max(map(len, stores)), **options))
+    first, *others = np.split(groups, np.cumsum([len(store) for store in stores])[:-1])
+    memory, own, outliers = scorer.fit(stores[0], first)
+    rest = [scorer.score(memory, *pair).distances for pair in zip(stores[1:], others, strict=True)]
+    return np.concatenate([own.distances, *rest]), np.pad(outliers, (0, len(groups) - len(first)))

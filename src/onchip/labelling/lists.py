@@ -53,7 +53,7 @@ def listed(
     shown = np.array(sorted(large | small), int)
     described = in_parallel(lambda row: describe(row, row in large), shown)
     return {
-        "task": space.task,
+        "task": "single" if space.exclusive else space.task,
         "classes": space.names,
         "images": dict(zip(shown.tolist(), described, strict=True)),
         "suspects": [

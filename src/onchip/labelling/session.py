@@ -188,10 +188,11 @@ def _quality(now: Suggestions) -> dict[str, Any]:
     if not now.sample:
         return {"estimate": None, "advice": "Nothing is left to label. Train now."}
     accuracy = now.accuracy()
-    estimate = {"accuracy": accuracy, **wilson_interval(accuracy, now.sample), "count": now.sample}
+    interval = wilson_interval(accuracy, now.sample)
+    estimate = {"accuracy": accuracy, **interval, "count": now.sample}
     if not len(now.waiting):
         advice = "Nothing is left to label. Train now."
-    elif estimate["low"] >= GOOD:
+    elif interval["low"] >= GOOD:
         advice = "You can stop here, and train."
     elif accuracy >= GOOD or now.sample < 3 * LEAST_SAMPLE:
         advice = "Keep labelling. More random photos would make the score surer."

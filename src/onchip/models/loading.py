@@ -141,6 +141,16 @@ def joined(members: Sequence[LoadedModel]) -> LoadedModel:
     return LoadedModel(ensemble.join([member.model for member in members]), revision=revision)
 
 
+def refuse_patch_memory(loaded: LoadedModel, name: Any) -> LoadedModel:
+    """`loaded`, which the user calls `name`, if other training can build on it."""
+    if loaded.model.card.task == "anomaly":
+        raise InputError(
+            f"{name} stores good images' patches, and has no trained layers to build on.",
+            "Train again on all the images: onchip train DATA MORE_DATA",
+        )
+    return loaded
+
+
 def with_options(loaded: LoadedModel, options: dict[str, Any]) -> LoadedModel:
     """`loaded` with a recipe's options for its architecture."""
     card = loaded.model.card

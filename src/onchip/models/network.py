@@ -20,6 +20,9 @@ from onchip.runtime.errors import InputError
 TRAINING_PASSES = 3
 """A training step costs the forward pass, and as much again for each of the two gradients."""
 
+GATE = "gate"
+"""`ForwardContext.gate` is given to `apply` among the state, under this name."""
+
 Extras = dict[str, jax.Array]
 Apply = Callable[
     [Weights, Weights, jax.Array, jax.Array | None, bool], tuple[jax.Array, Extras, Weights]
@@ -81,7 +84,7 @@ def from_module(module: Any, head: Head, compute: Compute) -> Network:
         values = params | state
         variables = {path: type(spec)(values[_name(path)]) for path, spec in templates}
         live = nnx.merge(graph, nnx.from_flat_state(variables))
-        ctx = ForwardContext(compute, train, key)
+        ctx = ForwardContext(compute, train, key, gate=values.get(GATE))
         outputs = live(images.astype(compute.dtype), ctx)
         changed = nnx.to_flat_state(nnx.state(live, nnx.Not(nnx.Param)))
         return outputs.astype(jnp.float32), ctx.extras, {_name(p): v[...] for p, v in changed}

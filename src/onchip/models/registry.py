@@ -23,10 +23,11 @@ ARCHITECTURES = {
     "inception_v3": ("inception", "InceptionV3"),
     "vit": ("vit", "ViT"),
     "ensemble": ("ensemble", "Ensemble"),
+    "patch_memory": ("patch_memory", "PatchMemory"),
     **dict.fromkeys(mobilenet.CONFIGURATIONS, ("mobilenet", "MobileNet")),
     **dict.fromkeys(convnext.CONFIGURATIONS, ("convnext", "ConvNeXt")),
 }
-WITH_BLOCKS = ("vit", "ensemble", *convnext.CONFIGURATIONS)
+WITH_BLOCKS = ("vit", "ensemble", "patch_memory", *convnext.CONFIGURATIONS)
 """The architectures whose arithmetic is nearly all in `ops.transformer`."""
 
 
@@ -52,9 +53,7 @@ def with_classes(
     if [c.id for c in classes] == [c.id for c in old.classes]:
         return dataclasses.replace(model, card=dataclasses.replace(old, classes=tuple(classes)))
     head = "logits" if old.head == "sigmoid" and len(classes) != 2 else old.head
-    card = dataclasses.replace(
-        old, classes=tuple(classes), head=head, temperature=1.0, thresholds=None
-    )
+    card = dataclasses.replace(old.uncalibrated(), classes=tuple(classes), head=head)
     network = build(card, Compute())
     if network.classifier is None:
         raise InputError(

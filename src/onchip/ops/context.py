@@ -74,6 +74,8 @@ class ForwardContext:
     compute: Compute
     train: bool = False
     key: jax.Array | None = None
+    gate: jax.Array | None = None
+    """Ones, one for each pixel, by which a ViT scales its patches. Their gradient is a heat map."""
     extras: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     _draws: int = 0
 

@@ -115,6 +115,11 @@ def with_best_network(setup: RunSetup, context: TrainContext) -> RunSetup:
     asked = config.fine_tune or config.recipe_file
     if not config.minutes or (setup.schedules and (fixed or asked)):
         return setup
+    if setup.card.task == "anomaly":
+        notes.note(
+            "--minutes has no effect on anomalies. --model and --image-size trade time for detail."
+        )
+        return setup
     if fixed:
         notes.note(
             "--minutes has no effect, because only the classifier is fitted, on features that "

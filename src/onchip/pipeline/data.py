@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from onchip.config import TrainConfig
 from onchip.core.files import cache_root
+from onchip.data import anomalies
 from onchip.data.dataset import Dataset
 from onchip.data.fixes import apply_fixes
 from onchip.data.merging import merged
@@ -57,7 +58,18 @@ def open_for_run(
     inherits = not earlier or (earlier["fixes"] or {}).get("inherited")
     inherited = [run.fixes for run in runs if run.fixes and inherits]
     kept = earlier["classes"] if earlier else [c.name for m in models for c in m.model.card.classes]
+    task = (
+        earlier["task"]
+        if earlier
+        else config.task or ("single" if any(m.run for m in models) else None)
+    )
+    good = anomalies.good_class(dataset, task)
+    if good and not dataset.labelled:
+        dataset = anomalies.all_good(dataset)
     dataset, fixes = apply_fixes(dataset, config.fixes, inherited, config.encoding, kept)
+    if task != "anomaly":  # The fixes may have given a second class, or the only one.
+        good = anomalies.good_class(dataset, task)
+    dataset = anomalies.for_task(dataset, good) if good else dataset
     return Opened(dataset, config, fixes)
 
 

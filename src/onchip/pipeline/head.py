@@ -158,7 +158,15 @@ def _with_layer(
 def _embed(setup: RunSetup, context: TrainContext, variables: Variables) -> dict[str, Features]:
     _weight_names(setup)  # Refuses a model without a classifier, before any work.
     found = {name: setup.embedder(variables, store) for name, store in setup.plain_stores.items()}
-    work, images = setup.embedder.work, sum(len(valid) for _, valid in found.values())
+    count_work(setup, context, sum(len(valid) for _, valid in found.values()))
+    if not all(np.isfinite(values).all() for values, _ in found.values()):
+        raise InputError("The network's features are not finite.", "Try --precision float32.")
+    return found
+
+
+def count_work(setup: RunSetup, context: TrainContext, images: int) -> None:
+    """Give the receipt in `context` what the embedder of `setup` did for this many `images`."""
+    work = setup.embedder.work
     if work.cached and work.computed < images:
         notes.note(
             f"The features of {images - work.computed:,} of {images:,} images "
@@ -169,9 +177,6 @@ def _embed(setup: RunSetup, context: TrainContext, variables: Variables) -> dict
         context.use.devices |= work.devices
     if not setup.schedules:
         context.use.precision = setup.embedder.compute.precision
-    if not all(np.isfinite(values).all() for values, _ in found.values()):
-        raise InputError("The network's features are not finite.", "Try --precision float32.")
-    return found
 
 
 def _weight_names(setup: RunSetup) -> tuple[str, str]:

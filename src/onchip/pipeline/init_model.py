@@ -10,7 +10,14 @@ from onchip.data.dataset import Dataset
 from onchip.data.prepare import Prepared
 from onchip.models.keras import is_keras_model
 from onchip.models.keras.assume import KerasHints
-from onchip.models.loading import LoadedModel, ModelNotFound, load_model, refuse_hints, with_classes
+from onchip.models.loading import (
+    LoadedModel,
+    ModelNotFound,
+    load_model,
+    refuse_hints,
+    refuse_patch_memory,
+    with_classes,
+)
 from onchip.models.registry import ARCHITECTURES
 from onchip.recipes.recipe import Recipe
 from onchip.runs.model import Model, ModelCard
@@ -49,7 +56,9 @@ def load_init_model(
         refuse_hints(hints, "this one")
         return None
     try:
-        return load_model(name, hints, earlier["model"].get("revision") if earlier else None)
+        return refuse_patch_memory(
+            load_model(name, hints, earlier["model"].get("revision") if earlier else None), name
+        )
     except ModelNotFound:
         if not name.replace("-", "_").isidentifier():
             raise
@@ -74,7 +83,7 @@ def starting_model(
         )
         return task_of(card).fit_card(labels), None
     old = init_model.model
-    card = dataclasses.replace(old.card, preprocess=preprocess, temperature=1.0, thresholds=None)
+    card = dataclasses.replace(old.card.uncalibrated(), preprocess=preprocess)
     if card.task != task:  # Its classifier's outputs mean something else, so none is kept.
         head = card.head if card.head == "softmax" else "logits"
         card = dataclasses.replace(card, task=task, classes=(), head=head)

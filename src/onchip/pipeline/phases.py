@@ -9,6 +9,7 @@ from onchip.data.batches import to_device, to_host
 from onchip.data.skipped import Skipped
 from onchip.data.store import Store, build_store
 from onchip.inference.evaluate import Evaluator
+from onchip.pipeline.anomalies import StoredPatches, store_patches
 from onchip.pipeline.head import Head, fit_head
 from onchip.pipeline.setup import RunSetup
 from onchip.pipeline.teacher import TeacherOutputs, ask_teacher
@@ -45,14 +46,12 @@ class Layers:
 
     def logits(self, split: str) -> Iterator[Outputs]:
         """The outputs for one `split`."""
-        return self._run(self.setup.stores[split], "logits")
+        return self.run(self.setup.stores[split], "logits")
 
     def features(self, split: str, rows: np.ndarray) -> np.ndarray:
         """The features of the readable images among some `rows` of a `split`."""
-        store = (
-            self._plain_sample(rows) if split == "train" else self.setup.stores[split].take(rows)
-        )
-        values, _, valid = join(self._run(store, "features"))
+        store = self.plain_sample(rows) if split == "train" else self.setup.stores[split].take(rows)
+        values, _, valid = join(self.run(store, "features"))
         return values.reshape(len(valid), -1)[valid, : self.feature_count]
 
     @property
@@ -60,11 +59,12 @@ class Layers:
         parts = self.setup.parts
         return parts.usual_width if parts else self.evaluator.feature_count or 0
 
-    def _run(self, store: Store, output: str) -> Iterator[Outputs]:
+    def run(self, store: Store, output: str) -> Iterator[Outputs]:
+        """The "logits" or the "features" of the images of `store`."""
         on_device = to_device(self.variables, self.setup.target.replicated)
         return self.evaluator.run(on_device, store, output)
 
-    def _plain_sample(self, rows: np.ndarray) -> Store:
+    def plain_sample(self, rows: np.ndarray) -> Store:
         """Some training images as a prediction sees them, without decoding all the others again."""
         setup = self.setup
         if setup.recipe.head_phases:
@@ -79,11 +79,14 @@ class Layers:
         ).store
 
 
+Fitted = Head | Layers | StoredPatches
+
+
 @dataclasses.dataclass(frozen=True)
 class Trained:
     """The best weights of a run, or its last."""
 
-    weights: Head | Layers
+    weights: Fitted
     step: int
     """Of those weights."""
     teacher: TeacherOutputs | None
@@ -119,11 +122,11 @@ def run_phases(
     teacher = ask_teacher(setup, context) if setup.distillation else None
     targets = teacher.targets if teacher else None
     variables: Variables = start
-    weights: Head | Layers
+    weights: Fitted
     for index, phase in list(enumerate(setup.phases))[first:]:
         if isinstance(phase, HeadPhase):
             weights = _fit(setup, context, history, phase, variables, targets, step)
-            if index == 0:
+            if index == 0 and isinstance(weights, Head):
                 on_head(weights)
         else:
             own_budget = budget if phase is setup.schedules[-1] else None
@@ -156,11 +159,15 @@ def _fit(
     variables: Variables,
     targets: np.ndarray | None,
     step: int,
-) -> Head:
+) -> Head | StoredPatches:
     images = len(setup.sources["train"])
     steps = {"step": step, "first_step": step, "last_step": step}
     history.start_phase(PhaseInfo(**steps, epochs=0, batch_size=images, inputs=phase.inputs))
-    head = fit_head(setup, context, phase, variables, targets)
+    head = (
+        store_patches(setup, context, variables)
+        if setup.card.task == "anomaly"
+        else fit_head(setup, context, phase, variables, targets)
+    )
     history.best = None  # Its classifier belongs to other features than these.
     history.evaluate(head.logits(setup.monitored_split), lambda: head.variables, step, 0, None)
     return head

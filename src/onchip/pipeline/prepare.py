@@ -17,14 +17,18 @@ from onchip.data.prepare import StoredSplits, prepare
 from onchip.data.seen import Seen
 from onchip.data.signatures import Signatures
 from onchip.data.store import BuiltStore, Store, build_store
+from onchip.features.backbone import for_patches
 from onchip.features.cross_validation import MAX_LABELS
 from onchip.features.embed import Embedder
 from onchip.features.parts import Parts, with_all_parts
 from onchip.hardware.target import Target
+from onchip.models.architectures import patch_memory
 from onchip.models.keras import KERAS
 from onchip.models.loading import FLAX, LoadedModel, load_model, with_options
+from onchip.pipeline import anomalies
 from onchip.pipeline.candidates import BASE, SMALL, searches_networks
 from onchip.pipeline.data import Opened, open_for_run, open_split
+from onchip.pipeline.decision import check_limits
 from onchip.pipeline.init_model import (
     check_classes_kept,
     load_init_model,
@@ -104,6 +108,9 @@ def build_setup(
         recipe = _for_task(load.load(config.recipe or name), dataset, config)
         recipe = _resolve(recipe, config, init_model, target, resolve.count_images(dataset))
         recipe = _for_data(recipe, dataset, config, continues=parent is not None)
+    check_limits(config, dataset.label_space)
+    if of_patches := dataset.task == "anomaly":
+        anomalies.check_settings(config, recipe)
     if recipe.model.pretrained and not init_model:
         revision = earlier["model"].get("revision") if earlier else None
         init_model = load_model(recipe.model.pretrained, revision=revision)
@@ -113,6 +120,11 @@ def build_setup(
     parts = (
         Parts.of(init_model.model.card) if init_model and head and head.choose_features else None
     )
+    if init_model and of_patches:
+        init_model, parts = (
+            dataclasses.replace(init_model, model=patch_memory.backbone_of(init_model.model)),
+            None,
+        )
     if init_model and parts:
         init_model = dataclasses.replace(init_model, model=with_all_parts(init_model.model))
         recipe = _with_fixed_head(recipe)
@@ -125,6 +137,7 @@ def build_setup(
             target,
             max(map(len, dataset.splits.values())),
             cache=cache_or_none(config.cache) if cache_features else None,
+            output="feature_map" if of_patches else "features",
             fastest=config.precision == "auto" and bool(parts or not recipe.pixel_phases),
             module=config.model,
             clock=clock,
@@ -148,7 +161,7 @@ def build_setup(
     has_test = "test" in dataset.splits and is_labelled(dataset.splits["test"])
     chooses = _val_chooses(recipe, dataset.task, has_test)
     # Only a recipe that starts with a head needs these features anyway.
-    frozen = init_model and init_model.model.params and head
+    frozen = init_model and init_model.model.params and head and not of_patches
     with clock.doing("data"):
         prepared = prepare(
             dataset,
@@ -220,6 +233,8 @@ def _preprocess(
     preprocess = resolve.preprocess_for(recipe.input, dataset.image_shape, inherited)
     if earlier:
         return preprocess
+    if init_model and dataset.task == "anomaly":
+        preprocess = for_patches(init_model.model, preprocess, dataset, recipe.input.size)
     preprocess, lines = choose_decoding(dataset, preprocess, config.bands)
     for line in lines:
         note(line)
@@ -246,7 +261,8 @@ def _for_data(recipe: Recipe, dataset: Dataset, config: TrainConfig, continues: 
     if few and config.recipe_file is None and any(p.start_share for p in recipe.pixel_phases):
         validation = dataclasses.replace(recipe.validation, keep_best=False)
         recipe = dataclasses.replace(recipe, validation=validation)
-    if not isinstance(head := recipe.phase[0], HeadPhase) or not head.all_images:
+    head = recipe.phase[0]
+    if not isinstance(head, HeadPhase) or not head.all_images or dataset.task == "anomaly":
         return recipe
     labels = resolve.count_images(dataset) * max(len(dataset.classes), 4)
     own_val = config.val is not None or "val" in dataset.splits or recipe.validation.fraction
@@ -295,6 +311,10 @@ def with_imported_weights(setup: RunSetup) -> RunSetup:
 def _choose_recipe(
     dataset: Dataset, config: TrainConfig, init_model: LoadedModel | None, target: Target
 ) -> str:
+    if dataset.task == "anomaly":
+        reason = "--task says so" if config.task else "all the training images are of one class"
+        say(f"Recipe: {anomalies.RECIPE}, because {reason}.")
+        return anomalies.RECIPE
     name, reason = resolve.choose(dataset, config, target.platform)
     # The recipes for small images are tuned to their own layers, and a module may need its size.
     own_size = config.model_name == IN_MEMORY and dataset.image_shape
@@ -407,5 +427,7 @@ def _validation(dataset: Dataset, recipe: Recipe, config: TrainConfig) -> dict[s
     return {
         "val": validation.fraction if own else val,
         "pick": validation.pick if own else "stratified",
-        "need_val": None if all_images else validation.keep_best or validation.calibrate,
+        "need_val": None
+        if all_images
+        else validation.keep_best or validation.calibrate or config.has_limits,
     }

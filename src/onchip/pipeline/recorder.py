@@ -58,6 +58,7 @@ def new_record(setup: RunSetup) -> RunRecord:
         "fixes": setup.fixes,
         "teacher": cast(Any, setup.distillation.record) if setup.distillation else None,
         "cross_validation": None,
+        "decision": None,
         "schedule_fixed": False,
         "false_starts": [],
         "cost": None,

@@ -6,25 +6,24 @@ import numpy as np
 
 from onchip.core.progress import waiting
 from onchip.core.text import first_few
+from onchip.pipeline.anomalies import StoredPatches
+from onchip.pipeline.decision import with_referrals
 from onchip.pipeline.head import Head
-from onchip.pipeline.phases import Layers, Trained
+from onchip.pipeline.phases import Fitted, Layers, Trained
+from onchip.pipeline.reference import Distances, drift_baseline
 from onchip.pipeline.setup import RunSetup
 from onchip.pipeline.teacher import compare_with_teacher
 from onchip.runs.formats import all_finite
-from onchip.runs.model import Model
+from onchip.runs.model import Model, ModelCard
 from onchip.runs.scores import format_loss
 from onchip.runs.writer import RunWriter
-from onchip.runtime import notes, unknown
-from onchip.runtime.unknown import Reference
+from onchip.runtime import notes
 from onchip.tasks import EvalResult, Outputs, task_of
 from onchip.tasks.base import ENOUGH_IMAGES
 from onchip.training.context import TrainContext
 from onchip.training.history import History
 from onchip.training.metrics import Diverged
 
-MAX_REFERENCE_IMAGES, MAX_THRESHOLD_IMAGES = 4096, 512
-REFERENCE_SHARE, MIN_REFERENCE_IMAGES = 0.02, 512
-"""A reference that needs a forward pass has this share of the images trained on, or this many."""
 DIVERGED_RATIO, PEAK_RATIO = 20, 1000
 """A run diverged if its loss ends at, or ever reaches, this many times an untrained model's."""
 
@@ -51,11 +50,15 @@ def save_and_score(
     with clock.doing("evaluation"):
         if setup.recipe.validation.calibrate:
             card = task_of(card).calibrate(weights.logits(_calibration_split(setup, weights)))
-        model = Model(card, *weights.variables, reference=_reference(setup, weights))
+        distances, changes = Distances(setup, weights), dict[str, Any]()
+        baseline = drift_baseline(setup, weights, card.label_space, distances)
+        model = Model(card, *weights.variables, distances.reference, baseline)
+        if setup.config.has_limits:
+            model, changes["decision"] = with_referrals(setup, weights, model, distances)
         if setup.parts and setup.schedules:
             model = setup.parts.pruned(model)
     with clock.doing("saving"):
-        if isinstance(weights, Head) and setup.result_split == "train":
+        if not isinstance(weights, Layers) and setup.result_split == "train":
             weights.out_of_fold().write(run)
         run.write_model(model)
     assert history.latest
@@ -64,6 +67,8 @@ def save_and_score(
     if (step, card, setup.monitored_split) != (trained.step, weights.card, setup.result_split):
         with clock.doing("evaluation"):
             result = task.evaluate(weights.logits(setup.result_split))
+    if isinstance(weights, StoredPatches):
+        result.metrics.update(weights.metrics)
     if lr:
         _warn_if_diverged(model, latest, history.highest_loss, lr)
     _warn_of_problems(setup, model, result)
@@ -72,78 +77,29 @@ def save_and_score(
         run.write_scores(ids[result.scored], scores[result.scored])
     for callback in history.callbacks:
         callback._on_result(model, result)
-    changes: dict[str, Any] = {"result": _summary(setup, model, result, trained.step)}
+    changes["result"] = _summary(setup, card, result, trained.step)
     if trained.teacher and context.group.is_main:
         with clock.doing("evaluation"), waiting("timing both models"):
             changes["teacher"] = compare_with_teacher(setup, trained.teacher, model)
     return model, changes
 
 
-def _calibration_split(setup: RunSetup, weights: Head | Layers) -> str:
+def _calibration_split(setup: RunSetup, weights: Fitted) -> str:
     """Thresholds change the score, so a head takes them from train if val is the scored split."""
     scored = setup.task.always_calibrate and setup.result_split == "val"
     return "train" if isinstance(weights, Head) and (scored or "val" not in setup.stores) else "val"
 
 
-def _reference(setup: RunSetup, weights: Head | Layers) -> Reference | None:
-    """Val and test both set the threshold, which does not affect any score."""
-    if not weights.feature_count:
-        return None
-    wanted = min(MAX_REFERENCE_IMAGES, unknown.capacity(weights.feature_count))
-    if isinstance(weights, Layers):
-        share = int(REFERENCE_SHARE * weights.images)
-        share = wanted if _is_student(setup, weights) else share
-        wanted = min(wanted, max(MIN_REFERENCE_IMAGES, 4 * setup.card.outputs, share))
-    if setup.result_split == "train":  # Each image is then compared with the other groups.
-        labels, groups = setup.stores["train"].labels, setup.data.groups["train"]
-        stored, asked = _spread(labels, wanted), _spread(labels, MAX_THRESHOLD_IMAGES)
-        features = weights.features("train", stored), weights.features("train", asked)
-        related = groups[asked, None] == groups[stored]
-        readable = related.shape == (len(features[1]), len(features[0]))
-        return unknown.build_reference(*features, related) if readable else None
-    # A student's layers have also learnt from the unlabelled images, which follow the labelled.
-    stores = setup.sources if _is_student(setup, weights) else setup.stores
-    train, *held_out = (
-        weights.features(
-            name, _spread(s.labels, wanted if name == "train" else MAX_THRESHOLD_IMAGES)
-        )
-        for name, s in stores.items()
-    )
-    pair = train, np.concatenate(held_out)
-    usable = all(len(values) and np.isfinite(values).all() for values in pair)
-    build = unknown.build_axes if _is_student(setup, weights) else unknown.build_reference
-    return build(*pair) if usable else None
-
-
-def _is_student(setup: RunSetup, weights: Head | Layers) -> bool:
-    return bool(setup.distillation and setup.recipe.head_phases and isinstance(weights, Layers))
-
-
-def _spread(labels: np.ndarray, count: int) -> np.ndarray:
-    """At most `count` rows in ascending order, among which every class has some if it can."""
-    if len(labels) <= count:
-        return np.arange(len(labels))
-    keys = labels.argmax(-1) if labels.ndim == 2 else labels
-    order = np.argsort(keys, kind="stable")
-    _, first, sizes = np.unique(keys[order], return_index=True, return_counts=True)
-    if len(first) > count:
-        return np.sort(order[np.linspace(0, len(order) - 1, count, dtype=int)])
-    # Each class in turn gives one more row, in an order that spans the class.
-    rank = np.arange(len(order)) - np.repeat(first, sizes)
-    shuffled = np.lexsort((rank * 0.6180339887 % 1, keys[order]))
-    return np.sort(order[shuffled][np.argsort(rank, kind="stable")[:count]])
-
-
-def _summary(setup: RunSetup, model: Model, result: EvalResult, step: int) -> dict[str, Any]:
+def _summary(setup: RunSetup, card: ModelCard, result: EvalResult, step: int) -> dict[str, Any]:
     """The `result` of the run's record."""
     return {
         "split": setup.shown(setup.result_split),
         **result.metrics,
-        "interval": task_of(model.card).interval(result),
+        "interval": task_of(card).interval(result),
         "loss": result.loss,
         "count": result.count,
         "step": step,
-        "calibrated": model.card.label_space != setup.card.label_space,
+        "calibrated": card.label_space != setup.card.label_space,
     }
 
 

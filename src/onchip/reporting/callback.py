@@ -28,8 +28,7 @@ class ReportCallback(Callback):
 
     def __init__(self, setup: RunSetup, run: RunWriter, record: RunRecord, clock: Clock) -> None:
         self._setup, self._run, self._record, self._clock = setup, run, record, clock
-        self._visualizer = Visualizer(setup)
-        self._logger = TensorBoardLogger(run, record, setup, self._visualizer, clock)
+        self._logger = TensorBoardLogger(run, record, setup, Visualizer(setup), clock)
         self._profiler = Profiler(run.path / TENSORBOARD, setup.schedules, clock)
         self._parts: dict[str, Callback] = {LOGGING: self._logger}
         if setup.config.profile:
@@ -54,9 +53,7 @@ class ReportCallback(Callback):
         with clock.doing("reporting"), self._warning_on_failure("Drawing the report's pictures"):
             checked: Any = self._record["cross_validation"] or {}
             suspects = checked.get("suspects", [])
-            found = evidence.gather(
-                self._setup, model, result, self._visualizer, clock.total(), suspects
-            )
+            found = evidence.gather(self._setup, model, result, clock.total(), suspects)
             self._run.write(EVIDENCE, formats.dump_json(found, indent=None))
 
     def on_end(self, record: dict[str, Any]) -> None:

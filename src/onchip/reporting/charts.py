@@ -63,6 +63,7 @@ def chart(
     *,
     may_log: bool = False,
     from_zero: bool = False,
+    step_unit: str = "",
 ) -> Markup:
     """Lines over steps. With `may_log`, values that span decades get a logarithmic axis."""
     drawn = [(i, line.name, *_thinned(line)) for i, line in enumerate(lines) if len(line.steps)]
@@ -81,10 +82,10 @@ def chart(
     def y(value: Any) -> Any:
         return np.interp(warp(value), warp([marks[0], marks[-1]]), (HEIGHT - BOTTOM, TOP))
 
-    step_mark = Markup('<text x="{:.1f}" y="{}" text-anchor="middle">{:,.0f}</text>')
+    step_mark = Markup('<text x="{:.1f}" y="{}" text-anchor="middle">{:,.0f}{}</text>')
     shapes = [_GRID_LINE.format(LEFT, WIDTH - RIGHT, y(mark), label(mark)) for mark in marks]
     steps = (step for step in ticks(0, last) if step <= last and step == int(step))
-    shapes += [step_mark.format(x(step), HEIGHT - 6, step) for step in steps]
+    shapes += [step_mark.format(x(step), HEIGHT - 6, step, step_unit) for step in steps]
     shapes += [_line(index, x(steps), y(values)) for index, _, steps, values in drawn]
     keys = (Markup('<span class="key s{}">{}</span>').format(*line[:2]) for line in drawn)
     return Markup(

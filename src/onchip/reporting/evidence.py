@@ -1,26 +1,31 @@
 """What the report shows of a model's answers, kept in `report.json` so that it needs no data."""
 
+import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 
 from onchip.data.store import Store
+from onchip.inference.attribution import has_attribution
+from onchip.inference.forward import JaxForward
 from onchip.pipeline.setup import RunSetup
 from onchip.reporting import pictures
-from onchip.reporting.visualizer import Visualizer
 from onchip.runs.model import Model
 from onchip.runtime import notes
-from onchip.tasks import EvalResult, task_of
+from onchip.runtime.heatmaps import OCCLUSION_PASSES
+from onchip.tasks import EvalResult, referral, task_of
 
 SAMPLES = 24
-MISTAKE_COUNTS = (12, 8, 4)
+MISTAKES, LEAST_HEAT_MAPS = 12, 4
+# The arithmetic that heat maps may take: half a second of a small CPU, and 1% of the run.
+FREE_FLOPS, FLOPS_A_SECOND = 5e10, 1e9
 
 
 def gather(
     setup: RunSetup,
     model: Model,
     result: EvalResult,
-    visualizer: Visualizer,
     seconds: float,
     suspects: list[dict[str, Any]],
 ) -> dict[str, Any]:
@@ -43,12 +48,21 @@ def gather(
             for row, image in zip(rows, pixels, strict=True)
         ]
 
-    affordable = visualizer.affordable(seconds)
-    shown = next((count for count in MISTAKE_COUNTS if count <= affordable), MISTAKE_COUNTS[-1])
-    worst = task.mistakes(result)[:shown]
-    if mistakes := cards(worst):
-        directions = task.heat_directions(result, worst)
-        _add_heat_maps(mistakes, visualizer, model, scored.take(worst), directions)
+    wrong, certainties = task.mistakes(result), task.certainties(result)
+    worst, direct = wrong[:MISTAKES], has_attribution(model.card) or model.card.task == "anomaly"
+    cost = max(1, setup.forward_flops) * (2 if direct else OCCLUSION_PASSES)
+    mapped = worst[
+        : max(LEAST_HEAT_MAPS * direct, int((FREE_FLOPS + FLOPS_A_SECOND * seconds) / cost))
+    ]
+    mistakes = cards(worst)
+    if len(mapped):
+        _add_heat_maps(
+            mistakes, setup, model, scored.take(mapped), task.heat_directions(result, mapped)
+        )
+    automation = None
+    if certainties is not None:
+        is_wrong = np.isin(np.arange(len(certainties)), wrong)
+        automation = referral.curve(certainties[result.scored], is_wrong[result.scored])
     return {
         "split": setup.shown(setup.result_split),
         **task.report(result, train.labels),
@@ -64,7 +78,7 @@ def gather(
             }
             for suspect in suspects
         ],
-        "heat": "gradient" if visualizer.by_gradient else "activation map",
+        "automation": automation,
     }
 
 
@@ -80,16 +94,19 @@ def _spread(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def _add_heat_maps(
     cards: list[dict[str, Any]],
-    visualizer: Visualizer,
+    setup: RunSetup,
     model: Model,
     images: Store,
     directions: np.ndarray,
 ) -> None:
+    pixels = images.read(np.arange(len(images))).pixels
+    device = next(d for d in setup.target.devices if d.process_index == jax.process_index())
+    target = dataclasses.replace(setup.target, devices=(device,))
     try:
-        heat = visualizer.heat_maps(model, images, directions)
-    except Exception as error:  # A user's own module may have no gradient, or no CPU kernel.
+        forward = JaxForward(dataclasses.replace(model, reference=None), target, setup.config.model)
+        heat = list(map(forward.predictor().heatmap, pixels, directions))
+    except Exception as error:  # A user's own module may not run in this way.
         notes.warn(f"The report has no heat maps: {type(error).__name__}: {error!s:.200}")
         return
-    pixels = images.read(np.arange(len(images))).pixels
-    for card, image, values in zip(cards, pixels, heat, strict=True):
+    for card, image, values in zip(cards, pixels, heat, strict=False):
         card["heat"] = pictures.data_url(pictures.with_heat(image, values))

@@ -14,7 +14,7 @@ from onchip.reporting.html import render
 from onchip.runs import formats
 from onchip.runs.folder import RunFolder
 from onchip.runs.record import PhaseRecord, RunRecord
-from onchip.runs.scores import METRIC_NAMES, format_interval, format_score, main_metric
+from onchip.runs.scores import METRIC_NAMES, SPELT_OUT, format_interval, format_score, main_metric
 from onchip.runtime import notes
 from onchip.runtime.errors import InputError, NewerFormat
 
@@ -25,14 +25,19 @@ UNEVEN_RATIO = 10
 def report_page(run: RunFolder, record: RunRecord) -> bytes:
     evidence = _evidence(run) if record["result"] else None
     shown, result = evidence or {}, record["result"]
-    single = evidence is not None and record["task"] == "single"
+    single = evidence is not None and "confusion" in evidence
     return render(
         "report.html",
         record=record,
         score=_headline(result) if result else None,
         classes=summary.describe_classes(record),
         result_line=summary.result_line(record),
-        receipt=[*summary.result_rows(record), *summary.receipt_rows(record)],
+        findings=[*summary.decision_rows(record), *summary.result_rows(record)],
+        receipt=summary.receipt_rows(record),
+        automation=_automation(shown.get("automation"), record),
+        fixed=[
+            line for line in (record["fixes"] or {}).get("lines", ()) if line["action"] != "keep"
+        ],
         curves=_curves(list(run.metrics()), record["settings"]["phase"]),
         learning_curve=_learning_curve(record),
         time=_time(record["timing"] or {}),
@@ -47,7 +52,7 @@ def report_page(run: RunFolder, record: RunRecord) -> bytes:
 def _headline(result: Mapping[str, Any]) -> dict[str, str]:
     name, interval = main_metric(result), result["interval"]
     return {
-        "name": METRIC_NAMES[name],
+        "name": SPELT_OUT.get(name, METRIC_NAMES[name]),
         "value": format_score(name, result[name], interval),
         "interval": format_interval(name, interval),
     }
@@ -95,8 +100,8 @@ def _curves(rows: Sequence[dict[str, Any]], phases: Sequence[PhaseRecord]) -> li
     drawn = [
         chart("Loss", lines("loss"), may_log=True),
         chart("Accuracy", lines("accuracy"), lambda share: f"{100 * share:g}%"),
-        chart("mAP", lines("map")),
-        chart("MAE", lines("mae"), from_zero=True),
+        chart("Mean average precision", lines("map")),
+        chart("Mean absolute error", lines("mae"), from_zero=True),
         chart("Learning rate", lines("rate"), from_zero=True),
     ]
     if not any(phase.get("skipped_steps") for phase in phases):  # Those were on features.
@@ -113,6 +118,23 @@ def _learning_curve(record: RunRecord) -> Markup:
     line = Line("cross-validated", [p["images"] for p in points], [p["score"] for p in points])
     label = (lambda share: f"{100 * share:g}%") if name == "accuracy" else "{:,g}".format
     return chart(f"{METRIC_NAMES[name]} by training images", [line], label)
+
+
+def _automation(points: list[list[float]] | None, record: RunRecord) -> Markup:
+    if not points:
+        return Markup()
+    lines = [
+        Line("surest first", [100 * share for share, _ in points], [error for _, error in points])
+    ]
+    if (decision := record.get("decision")) and decision["error"] is not None:
+        lines.append(Line("this model's rule", [100 * decision["automated"]], [decision["error"]]))
+    return chart(
+        "Errors by share automated",
+        lines,
+        lambda share: f"{100 * share:g}%",
+        from_zero=True,
+        step_unit="%",
+    )
 
 
 def _short(number: float) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, cast
 
-from onchip.core.text import duration, flops, format_bytes, number
+from onchip.core.text import command_line, duration, flops, format_bytes, number
 from onchip.runs.record import Cost, HardwareRecord, RunRecord
 from onchip.runs.scores import score_line
 
@@ -39,6 +39,65 @@ def result_line(record: RunRecord) -> str:
     if result["step"] == 0:
         return f"{line}, before fine-tuning, whose {steps:,} steps did not improve on it."
     return f"{line}, at step {result['step']:,}, the best of {steps:,}."
+
+
+def short_rows(record: RunRecord, path: str) -> list[tuple[str, str]]:
+    """(heading, text) pairs that end `train`, for the run in `path`."""
+    rows = [("Result", result_line(record)), *decision_rows(record)]
+    limit, words = _limit_and_next_command(record, path)
+    rows += [("Limited by", limit)] * bool(limit)
+    if receipt := record["receipt"]:
+        where = (
+            f"{receipt['platform'].upper()}, {receipt['device_count']} x {receipt['device_name']}"
+        )
+        cost = f", {dollars(usd)}" if (usd := record["cost"] and record["cost"]["usd"]) else ""
+        took = duration(record["timing"]["total_s"])
+        rows.append(
+            ("Ran on", f"{where}, {receipt['precision']} ({receipt['verdict']}), {took}{cost}")
+        )
+        rows += [("Hardware", receipt["reason"])] * (receipt["verdict"] == "contradicted")
+    return [*rows, ("Run", path), ("Next", command_line(["onchip", *words]))]
+
+
+def _limit_and_next_command(record: RunRecord, path: str) -> tuple[str, list[str]]:
+    result, checked, teacher = record["result"], record["cross_validation"], record["teacher"]
+    predict = ["predict", path, "IMAGES"]
+    if not result:
+        return "", ["report", path]
+    if record["task"] == "anomaly":
+        unscored = (
+            "No defects were scored, so how many it finds is unknown. Put some in test/defect."
+        )
+        return "" if "found" in result else unscored, [*predict, "--heatmaps", "heatmaps"]
+    if teacher and "result" in teacher:
+        return NO_UNLABELLED if not teacher[
+            "unlabelled"
+        ] else f"Its teacher, with {score_line(teacher['result'])}.", [
+            "export",
+            path,
+            "--to",
+            "bundle",
+        ]
+    if checked and checked["advice"]:
+        return " ".join(checked["advice"]), predict
+    if record["steps"] and 0 < result["step"] < record["steps"] / 2:
+        return "The data: the score stopped rising before half of the steps.", predict
+    return "Perhaps the training's length: --epochs or --minutes sets it." if record[
+        "steps"
+    ] else "", predict
+
+
+def decision_rows(record: RunRecord) -> list[tuple[str, str]]:
+    """(heading, text) pairs on what the run's limits do, if it has any."""
+    decision, arguments = record.get("decision"), record["arguments"]
+    if not decision or record["task"] == "anomaly":
+        return []
+    text = f"{decision['automated']:.0%} of the images; the others are referred to a person."
+    if decision["error"] is not None and (limit := arguments.get("max_error")):
+        text += f" {decision['error']:.1%} of these answers are wrong (limit {100 * limit:g}%)."
+    for name, share in decision["missed"].items():
+        text += f" {share:.1%} of {name} is missed."
+    return [("Automated", " ".join([text, *decision["unmet"]]))]
 
 
 def result_rows(record: RunRecord) -> list[tuple[str, str]]:
@@ -79,6 +138,8 @@ def describe_classes(record: RunRecord) -> str:
     names = record["classes"]
     if record["task"] == "number":
         return f"the number {names[0]!r}"
+    if record["task"] == "anomaly":
+        return f"{names[0]!r} or an anomaly"
     kind = "labels, several an image" if record["task"] == "multi" else "classes"
     return f"{len(names):,} {kind}"
 

@@ -124,8 +124,7 @@ class TensorBoardLogger(Callback):
     def _activations(self, step: int, weights: tuple[Weights, Weights]) -> None:
         pixels = _some(self._setup.stores[self._setup.monitored_split], self._visualizer.batch)
         try:
-            directions = np.zeros((len(pixels), len(self._setup.card.classes)))
-            seen = self._visualizer.run(weights, pixels, directions).activations
+            seen = self._visualizer.activations(weights, pixels)
         except Exception as error:  # A user's own module may have no kernel for the CPU.
             notes.warn(f"TensorBoard gets no activations: {type(error).__name__}: {error!s:.200}")
             self._visualizer_failed = True

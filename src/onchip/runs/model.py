@@ -5,9 +5,10 @@ import functools
 from pathlib import Path
 from typing import Any, Literal
 
-from onchip.core.validation import from_dict
+from onchip.core.validation import convert, from_dict
 from onchip.runs import formats
 from onchip.runtime.classes import ImageClass, TaskName
+from onchip.runtime.drift import Baseline
 from onchip.runtime.errors import InputError, require
 from onchip.runtime.label_space import LabelSpace
 from onchip.runtime.preprocess import Preprocess
@@ -41,6 +42,10 @@ class ModelCard:
     value_mean: float = 0.0
     value_std: float = 1.0
     """A number is the network's output times `value_std`, plus `value_mean`."""
+    refer_below: float | None = None
+    """An answer of less certainty is referred to a person. None if no answer is."""
+    refer_from: tuple[float, ...] | None = None
+    """For each class, the probability from which an answer that lacks it is referred."""
 
     def __post_init__(self) -> None:
         count = len(self.classes)
@@ -52,6 +57,9 @@ class ModelCard:
         require(self.value_std > 0, "value_std", self.value_std, "above 0")
         if self.thresholds is not None:
             require(len(self.thresholds) == count, "thresholds", self.thresholds, "one a class")
+        if self.refer_from is not None:
+            require(len(self.refer_from) == count, "refer_from", self.refer_from, "one a class")
+        require(self.task != "anomaly" or count in (0, 2), "the classes of anomalies", count, "2")
         require(self.head != "sigmoid" or count == 2, "a sigmoid's class count", count, "2")
         require(self.temperature > 0, "temperature", self.temperature, "above 0")
 
@@ -64,6 +72,14 @@ class ModelCard:
             thresholds=self.thresholds,
             value_mean=self.value_mean,
             value_std=self.value_std,
+            refer_below=self.refer_below,
+            refer_from=self.refer_from,
+        )
+
+    def uncalibrated(self) -> "ModelCard":
+        """The card without what was fitted to the answers of its present weights."""
+        return dataclasses.replace(
+            self, temperature=1.0, thresholds=None, refer_below=None, refer_from=None
         )
 
     @property
@@ -80,11 +96,13 @@ class Model:
     """What the forward pass changes, such as BatchNorm statistics."""
     reference: Reference | None = None
     """None if the model cannot tell unknown images."""
+    baseline: Baseline | None = None
+    """None if it cannot tell drift."""
 
 
 def encode_model(model: Model) -> list[bytes | memoryview]:
     weights = formats.add_prefix("params", model.params) | formats.add_prefix("state", model.state)
-    header: dict[str, Any] = {"card": dataclasses.asdict(model.card)}
+    header: dict[str, Any] = {"card": dataclasses.asdict(model.card), "baseline": model.baseline}
     if reference := model.reference:
         header["unknown_threshold"] = reference.threshold
         weights["reference/axes" if reference.axes else "reference/features"] = reference.features
@@ -104,4 +122,5 @@ def read_model(path: Path) -> Model:
         reference = Reference(
             stored["axes" if axes else "features"], header["unknown_threshold"], axes
         )
-    return Model(card, params, state, reference)
+    baseline = convert(Baseline | None, header.get("baseline"), f"{path}: baseline")
+    return Model(card, params, state, reference, baseline)

@@ -13,7 +13,7 @@ from onchip.runs.scores import METRIC_NAMES, Interval
 from onchip.runtime.classes import TaskName
 from onchip.runtime.errors import InputError, require
 
-MAIN_METRICS = {"single": "accuracy", "multi": "map", "number": "mae"}
+MAIN_METRICS = {"single": "accuracy", "multi": "map", "number": "mae", "anomaly": "false_alarms"}
 
 Amount = Annotated[float, Meta(ge=0, le=1e15)]
 Positive = Annotated[float, Meta(ge=1e-9, le=1e15)]
@@ -23,7 +23,7 @@ Size = Annotated[int, Meta(ge=1, le=10**15)]
 
 
 class Scores(TypedDict):
-    """It has one of `accuracy`, `map` and `mae`, by the run's task."""
+    """It has one of `accuracy`, `map` and `mae`, by the run's task. Anomalies add the last four."""
 
     accuracy: NotRequired[Annotated[float, Meta(ge=0, le=1)]]
     map: NotRequired[Amount]
@@ -33,6 +33,10 @@ class Scores(TypedDict):
     mae: NotRequired[Annotated[float, Meta(ge=0)]]
     r2: NotRequired[float]
     baseline_mae: NotRequired[float]
+    auroc: NotRequired[float]
+    pixel_auroc: NotRequired[float]
+    false_alarms: NotRequired[float]
+    found: NotRequired[float]
     interval: Interval
     count: Size
 
@@ -196,6 +200,19 @@ class CrossValidation(Scores):
     suspect_count: Count
 
 
+class Decision(TypedDict):
+    """What a run's limits do with the images of its result."""
+
+    automated: float
+    """The share that is not referred."""
+    error: float | None
+    """The share of those that is wrong."""
+    missed: dict[str, float]
+    count: Count
+    unmet: list[str]
+    """Why a limit could not be promised without referring more."""
+
+
 class RunFacts(TypedDict):
     """What a run's record holds from its start."""
 
@@ -221,6 +238,7 @@ class RunFacts(TypedDict):
     """The card of a model as it came from Keras."""
     fixes: dict[str, Any] | None
     cross_validation: CrossValidation | None
+    decision: NotRequired[Decision | None]
     teacher: TeacherRecord | None
     schedule_fixed: bool
     """Whether `settings` has the length that --minutes chose."""
@@ -266,6 +284,7 @@ def _check_together(record: dict[str, Any]) -> None:
     stretches, score = receipt["stretches"] if receipt else [], MAIN_METRICS[record["task"]]
     for key in ("result", "receipt") if record["status"] == "finished" else ():
         require(record[key] is not None, f"a finished run's {key}", None, "a table")
+    score = "accuracy" if record["task"] == "anomaly" else score  # A test set may lack good images.
     require(not result or score in result, f"result: {score}", None, "a number")
     classes, least = record["classes"], 2 if record["task"] == "single" else 1
     require(len(classes) >= least, "classes", classes, f"a list of at least {least} names")

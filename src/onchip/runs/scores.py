@@ -10,9 +10,20 @@ if TYPE_CHECKING:  # The command line imports this module, and `--help` should n
     import numpy as np
 
 Z_95 = 1.959964
-METRIC_NAMES = {"accuracy": "accuracy", "map": "mAP", "mae": "MAE"}
-"""The main score of each task, and what people call it."""
-_PERCENTAGES = ("accuracy", "label_accuracy")
+METRIC_NAMES = {
+    "auroc": "AUROC",
+    "false_alarms": "false alarms",
+    "accuracy": "accuracy",
+    "map": "mAP",
+    "mae": "MAE",
+}
+"""What people call the main scores. Of several, the first is a result's main one."""
+SPELT_OUT = {
+    "auroc": "area under the ROC curve (AUROC)",
+    "map": "mean average precision (mAP)",
+    "mae": "mean absolute error (MAE)",
+}
+_PERCENTAGES = ("accuracy", "label_accuracy", "false_alarms")
 
 
 class Interval(TypedDict):
@@ -87,6 +98,10 @@ def score_line(scores: Mapping[str, Any], interval: Interval | None = None) -> s
         interval = wilson_interval(scores[name], scores["count"])
     line = f"{format_score(name, scores[name], interval)} {METRIC_NAMES[name]}"
     beside = [f"95% interval {format_interval(name, interval)}"] if interval else []
+    if name == "auroc":
+        beside.append(f"finds {scores['found']:.0%} with {scores['false_alarms']:.0%} false alarms")
+    if "pixel_auroc" in scores:
+        beside.append(f"pixel AUROC {scores['pixel_auroc']:.3f}")
     if "f1" in scores:
         beside.append(f"mean F1 {scores['f1']:.2f}")
     if "r2" in scores:

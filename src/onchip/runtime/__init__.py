@@ -23,7 +23,7 @@ def load(path: str | os.PathLike[str]) -> "Predictor":
         path: An ONNX file that onchip wrote, or a bundle's folder.
 
     Returns:
-        An object with `classes`, `predict(images, top=1)` and `embed(images)`.
+        An object with `classes`, `predict(images, top=1)`, `explain(images)` and `embed(images)`.
     """
     from .onnx_file import OnnxForward
 

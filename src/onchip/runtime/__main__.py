@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import formats, load, notes, serving, video
+from . import drift, formats, load, notes, serving, video
 from .errors import InputError, OnchipError
 from .images import inputs, noting, refuse
 
@@ -55,20 +55,29 @@ def _predict(options: argparse.Namespace) -> None:
     skipped: list[dict[str, str]] = []
     skip = refuse if options.strict else noting(skipped)
     images = inputs(files, model.preprocess, options.every, skip)
-    for _, prediction in model.stream(images, options.top):
+    monitor = drift.Monitor(model.baseline)
+    for image, prediction in model.stream(images, options.top):
         count += 1
+        if not image.frame:
+            monitor.add(image.pixels, prediction)
         if options.json:
             kept.append(prediction)
             continue
         when = f" at {prediction['time']:.3f} s" if "time" in prediction else ""
         ranked = [f"{e['label']} {e['confidence']:.0%}" for e in prediction["top"][1:]]
-        remarks = [space.describe(prediction), *ranked, *["unknown"] * bool(prediction["unknown"])]
+        remarks = [
+            space.describe(prediction),
+            *ranked,
+            *(f for f in ("unknown", "refer") if prediction.get(f)),
+        ]
         print(notes.printable(f"{prediction['path']}{when}  {'; '.join(remarks)}"))
     if not count:
         raise InputError("None of the images could be read.", "Give image files that open.")
+    if (found := monitor.report())["detected"]:
+        notes.warn(drift.describe(found))
     if options.json:
         about = {"count": count, "decimals": space.decimals, "task": space.task, "skipped": skipped}
-        _print_json({"predictions": kept, **about, "device": model.forward.device})
+        _print_json({"predictions": kept, **about, "drift": found, "device": model.forward.device})
 
 
 def _serve(options: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from typing import Literal
 
-TaskName = Literal["single", "multi", "number"]
+TaskName = Literal["single", "multi", "number", "anomaly"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,8 @@ class ModelOutputs(NamedTuple):
     """None if the network does not give them, or they were not asked for."""
     distance: Any = None
     """As `Reference.distances` gives it, or None if the model has no reference."""
+    heatmap: Any = None
+    """For anomalies: (rows, columns) of each patch's distance, on the scale of the score."""
 
 
 class Forward(Protocol):
@@ -28,6 +30,12 @@ class Forward(Protocol):
 
     def __call__(self, pixels: np.ndarray, features: bool = False) -> ModelOutputs:
         """NumPy outputs for uint8 `pixels` of (images, height, width, channels)."""
+
+    def attribute(self, pixels: np.ndarray, direction: np.ndarray) -> np.ndarray | None:
+        """For one image, a grid of what each part adds to the logits weighted by `direction`.
+
+        None if only the network's outputs are known.
+        """
 
     def batch_size_for(self, images: int) -> int:
         """The size of batch in which `start` best takes this many `images`."""

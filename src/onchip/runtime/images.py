@@ -28,6 +28,8 @@ class Input(NamedTuple):
 
     path: str | None
     pixels: np.ndarray
+    size: tuple[int, int]
+    """The upright picture's width and height."""
     time: float | None = None
     frame: Image.Image | None = None
     """A video's frame at its full size."""
@@ -100,7 +102,7 @@ def inputs(
             picture = decode.picture_of(opened(image, name, preprocess), preprocess)
         except decode.Unreadable as why:
             return str(why)
-        return Input(path_of(image), picture.fit(preprocess)), picture.more_frames
+        return Input(path_of(image), picture.fit(preprocess), picture.size), picture.more_frames
 
     def decoded() -> Iterator[Input]:
         results = [one(0)] if len(waiting) == 1 else in_parallel(one, np.arange(len(waiting)))
@@ -119,7 +121,7 @@ def inputs(
             yield from decoded()
             try:
                 for time, frame in video.frames(path, every):
-                    yield Input(path, decode.pixels_of(frame, preprocess), time, frame)
+                    yield Input(path, decode.pixels_of(frame, preprocess), frame.size, time, frame)
             except decode.Unreadable as why:
                 on_unreadable(path, str(why))
             continue

@@ -20,6 +20,9 @@ Answer = Mapping[str, Any]
 """What a model says of one image, in JSON's types."""
 
 NO_LABEL = "no label"
+ANOMALY = ImageClass.of("anomaly")
+NEVER = 2.0
+"""A limit that no probability reaches."""
 MAX_QUANTILES = 10
 MAX_NUMBER = float(np.finfo(np.float32).max)
 # A comma is a decimal one unless it could separate thousands.
@@ -42,6 +45,8 @@ class LabelSpace(abc.ABC):
     thresholds: tuple[float, ...] | None = None
     value_mean: float = 0.0
     value_std: float = 1.0
+    refer_below: float | None = None
+    refer_from: tuple[float, ...] | None = None
 
     task: ClassVar[TaskName]
     has_classes: ClassVar[bool] = True
@@ -167,6 +172,34 @@ class LabelSpace(abc.ABC):
         """For a number, how many decimals of an answer are worth showing."""
         return None
 
+    def direction(self, logits: np.ndarray) -> np.ndarray:
+        """For each row of `logits`, the weights of the sum of them that its heat map explains."""
+        return np.ones_like(logits)
+
+    # Referrals. `probabilities` may be a traced array, so that exports run this code too.
+
+    @property
+    def refers(self) -> bool:
+        """Whether the model has a rule for leaving answers to a person."""
+        return self.refer_below is not None
+
+    def chosen(self, probabilities: Any) -> Any:
+        """A mask of the classes in each answer."""
+        return probabilities >= probabilities.max(-1, keepdims=True)
+
+    def certainty(self, probabilities: Any) -> Any:
+        """For each answer, a number up to 1 that is the higher the likelier it is right."""
+        return probabilities.max(-1)
+
+    def referred(self, probabilities: Any) -> Any:
+        """Which answers are too doubtful, or may miss a class that must not be missed."""
+        limits = np.array(self.refer_from or (NEVER,) * len(self.classes), np.float32)
+        others = probabilities.__array_namespace__().where(
+            self.chosen(probabilities), -1.0, probabilities
+        )
+        doubtful = self.certainty(probabilities) < (self.refer_below or 0.0)
+        return doubtful | ((others - limits).max(-1) >= 0)
+
     # Exports, which compute `activate` themselves, in float32
 
     @property
@@ -185,7 +218,8 @@ class LabelSpace(abc.ABC):
 
     def metadata(self) -> dict[str, Any]:
         """What an export stores beside the classes, in JSON's types."""
-        return {}
+        rule = {"refer_below": self.refer_below, "refer_from": self.refer_from}
+        return rule if self.refers else {}
 
     def _same(self, parsed: Any, label: Any, text: str) -> bool:
         return bool(np.array_equal(parsed, label))
@@ -211,12 +245,13 @@ class LabelSpace(abc.ABC):
         exact |= {name: i for i, name in enumerate(names)}
         return exact, {n.casefold(): i for i, n in enumerate(names) if uses[n.casefold()] == 1}
 
-    def _find(self, name: str) -> int | None:
+    def find(self, name: str) -> int | None:
+        """The position of the class with this `name` or id, if there is one."""
         (exact, any_case), name = self._spellings, comparable(name)
         return exact.get(name, any_case.get(name.casefold()))
 
     def _position(self, name: str, where: str) -> int:
-        if (position := self._find(name)) is None:
+        if (position := self.find(name)) is None:
             raise InputError(
                 f"{where} has the label {name!r}, which is not a class of the data.",
                 suggest(name, self.names),
@@ -227,8 +262,9 @@ class LabelSpace(abc.ABC):
 class SingleLabelSpace(LabelSpace):
     """One class an image. Labels are int32 (images,): a position in `classes`, or -1 for none."""
 
-    task, noun, activation, exclusive = "single", "class", "softmax", True
-    columns = ("label", "confidence", "id", "truth", "correct")
+    task: ClassVar[TaskName] = "single"
+    noun, activation, exclusive = "class", "softmax", True
+    columns: ClassVar[tuple[str, ...]] = ("label", "confidence", "id", "truth", "correct")
 
     def missing(self, count: int) -> np.ndarray:
         return np.full(count, UNLABELLED, np.int32)
@@ -246,7 +282,7 @@ class SingleLabelSpace(LabelSpace):
         return self.names[label]
 
     def new_names(self, text: str) -> list[str]:
-        return [comparable(text)] if comparable(text) and self._find(text) is None else []
+        return [comparable(text)] if comparable(text) and self.find(text) is None else []
 
     def parse(self, text: str, where: str) -> int:
         return self._position(text, where)
@@ -273,9 +309,38 @@ class SingleLabelSpace(LabelSpace):
     def folders(self, answer: Answer) -> list[str]:
         return [answer["label"]]
 
+    def direction(self, logits: np.ndarray) -> np.ndarray:
+        # Raising all logits alike changes no answer, so a class is measured against the others.
+        return np.eye(logits.shape[1], dtype=np.float32)[logits.argmax(-1)] - 1 / logits.shape[1]
+
     def logits_of(self, outputs: np.ndarray) -> np.ndarray:
         logs = _log(outputs)
         return (logs - logs.mean(-1, keepdims=True)) * self.temperature
+
+
+class AnomalySpace(SingleLabelSpace):
+    """The good class and `ANOMALY`. An image is an anomaly if its score is above 1.
+
+    The logits differ by `STEEPNESS` times the score's logarithm.
+    """
+
+    task = "anomaly"
+    columns = ("label", "confidence", "id", "truth", "correct", "score")
+    STEEPNESS = 10.0
+
+    def scores(self, logits: Any) -> Any:
+        """The score of each row of `logits`, which may be a traced array."""
+        return logits.__array_namespace__().exp((logits[:, 1] - logits[:, 0]) / self.STEEPNESS)
+
+    def answers(self, logits: np.ndarray, top: int = 1) -> list[Answer]:
+        pairs = zip(super().answers(logits, top), self.scores(logits).tolist(), strict=True)
+        return [{**answer, "score": score} for answer, score in pairs]
+
+    def describe(self, answer: Answer) -> str:
+        return f"{answer['label']}, score {answer['score']:.2f}"
+
+    def metadata(self) -> dict[str, Any]:
+        return {"task": self.task}
 
 
 class MultiLabelSpace(LabelSpace):
@@ -326,7 +391,7 @@ class MultiLabelSpace(LabelSpace):
         return ", ".join(self.value(label)) or NO_LABEL
 
     def new_names(self, text: str) -> list[str]:
-        return [comparable(name) for name in self._split(text) if self._find(name) is None]
+        return [comparable(name) for name in self._split(text) if self.find(name) is None]
 
     def parse(self, text: str, where: str) -> np.ndarray:
         label = np.zeros(len(self.classes), np.int8)
@@ -338,7 +403,7 @@ class MultiLabelSpace(LabelSpace):
         while pieces:
             # A class's own name may hold the separator.
             lengths = range(len(pieces), 1, -1)
-            count = next((n for n in lengths if self._find(";".join(pieces[:n])) is not None), 1)
+            count = next((n for n in lengths if self.find(";".join(pieces[:n])) is not None), 1)
             name, pieces = ";".join(pieces[:count]), pieces[count:]
             if comparable(name):
                 yield name
@@ -376,12 +441,28 @@ class MultiLabelSpace(LabelSpace):
     def folders(self, answer: Answer) -> list[str]:
         return answer["labels"] or [NO_LABEL]
 
+    def direction(self, logits: np.ndarray) -> np.ndarray:
+        """The labels that apply, or else the likeliest."""
+        chosen = self.chosen(self.activate(logits))
+        likeliest = logits == logits.max(-1, keepdims=True)
+        return np.where(chosen.any(-1, keepdims=True), chosen, likeliest).astype(np.float32)
+
+    def chosen(self, probabilities: Any) -> Any:
+        return probabilities >= self.cutoffs
+
+    def certainty(self, probabilities: Any) -> Any:
+        """Of the label that is nearest its threshold, the share of the way from there to 0 or 1."""
+        cutoffs = self.cutoffs.clip(1e-6, 1 - 1e-6)
+        above, below = (probabilities - cutoffs) / (1 - cutoffs), 1 - probabilities / cutoffs
+        return probabilities.__array_namespace__().maximum(above, below).min(-1)
+
     def logits_of(self, outputs: np.ndarray) -> np.ndarray:
         outputs = outputs.astype(np.float64)
         return (_log(outputs) - _log(np.maximum(1 - outputs, 3e-8))) * self.temperature
 
     def metadata(self) -> dict[str, Any]:
-        return {"task": self.task, "thresholds": self.thresholds or [0.5] * len(self.classes)}
+        thresholds = self.thresholds or [0.5] * len(self.classes)
+        return {"task": self.task, "thresholds": thresholds} | super().metadata()
 
 
 class NumberSpace(LabelSpace):
@@ -502,6 +583,7 @@ _SPACES: dict[str, type[LabelSpace]] = {
     "single": SingleLabelSpace,
     "multi": MultiLabelSpace,
     "number": NumberSpace,
+    "anomaly": AnomalySpace,
 }
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from .classes import ImageClass
 from .decode import resized_size
+from .drift import WORDS, Baseline
 from .errors import InputError, NewerFormat
 from .extras import optional
 from .forward import ModelOutputs
@@ -22,6 +23,7 @@ from .versions import refuse_newer
 BUNDLED = "model.onnx"
 """The model's name in a bundle."""
 INPUT, UNKNOWN, DISTANCE, FEATURES = "pixels", "unknown", "distance", "features"
+REFER, SCORE, HEATMAP = "refer", "score", "heatmap"
 BATCH = 16
 EXPORT_AGAIN = "Export the run again, with `onchip export RUN --to onnx`."
 
@@ -38,6 +40,7 @@ class Metadata:
     """The checksum of the run's model file, if it came from a run."""
     inner_values: tuple[str, ...]
     """Values in the graph that are not among its outputs, but can be asked for."""
+    baseline: Baseline | None
 
     @classmethod
     def parse(cls, text: str, path: Path) -> "Metadata":
@@ -53,6 +56,8 @@ class Metadata:
                 thresholds=tuple(map(float, stored.get("thresholds", ()))) or None,
                 value_mean=float(stored.get("value_mean", 0)),
                 value_std=float(stored.get("value_std", 1)),
+                refer_below=float(stored["refer_below"]) if "refer_below" in stored else None,
+                refer_from=tuple(map(float, stored.get("refer_from") or ())) or None,
             )
             threshold = stored.get("unknown_threshold")
             return cls(
@@ -62,6 +67,7 @@ class Metadata:
                 str(stored.get("precision", "as stored")),
                 stored.get("run"),
                 tuple(stored.get("inner_values", ())),
+                _baseline(stored["baseline"]) if stored.get("baseline") else None,
             )
         except NewerFormat:
             raise
@@ -97,6 +103,7 @@ class OnnxForward:
         self.metadata = about = Metadata.parse(text, self.path)
         self._any_size = self._session.get_inputs()[0].type == "tensor(uint8)"
         self._names = [about.space.output_name, *[DISTANCE] * (about.unknown_threshold is not None)]
+        self._names += [HEATMAP] * (about.space.task == "anomaly")
         shapes = {output.name: output.shape[1:] for output in self._session.get_outputs()}
         if shapes.get(self._names[0]) != [len(about.space.classes)] or {*self._names} - {*shapes}:
             raise InputError(f"The outputs of {self.path} do not fit its metadata.", EXPORT_AGAIN)
@@ -104,7 +111,9 @@ class OnnxForward:
     def predictor(self) -> Predictor:
         """The model, answering through this forward pass."""
         about = self.metadata
-        return Predictor(self, about.preprocess, about.space, about.unknown_threshold)
+        return Predictor(
+            self, about.preprocess, about.space, about.unknown_threshold, about.baseline
+        )
 
     def __call__(self, pixels: np.ndarray, features: bool = False) -> ModelOutputs:
         """The outputs for any number of images."""
@@ -115,7 +124,10 @@ class OnnxForward:
         if not np.isfinite(found[names[0]]).all():
             raise InputError(f"The outputs of {self.path} are not finite.", EXPORT_AGAIN)
         logits = self.metadata.space.logits_of(found[names[0]])
-        return ModelOutputs(logits, found.get(FEATURES), found.get(DISTANCE))
+        return ModelOutputs(logits, found.get(FEATURES), found.get(DISTANCE), found.get(HEATMAP))
+
+    def attribute(self, pixels: np.ndarray, direction: np.ndarray) -> None:
+        return None
 
     def batch_size_for(self, images: int) -> int:
         return BATCH
@@ -166,6 +178,14 @@ class OnnxForward:
         except Exception as error:  # Its errors have no common base.
             reason = " ".join(str(error).split())[-200:]
             raise InputError(f"{self.path} cannot be loaded: {reason}", EXPORT_AGAIN) from None
+
+
+def _baseline(stored: Any) -> Baseline:
+    measures = {
+        key: [*map(float, stored["measures"][key])] for key in WORDS if key in stored["measures"]
+    }
+    labels = {name: int(count) for name, count in stored["labels"].items()}
+    return {"measures": measures, "answers": max(1, int(stored["answers"])), "labels": labels}
 
 
 def _stored_json(session: Any) -> str | None:

@@ -22,6 +22,8 @@ class Prediction(TypedDict):
     labels: NotRequired[list[str]]
     confidences: NotRequired[list[float]]
     value: NotRequired[float]
+    score: NotRequired[float]
+    """Of an anomaly model. Above 1, `label` is "anomaly"."""
     top: list[RankedClass]
     probabilities: dict[str, float]
     """Of every class, by name. Empty for a number."""
@@ -29,6 +31,10 @@ class Prediction(TypedDict):
     """Whether the image is unlike the training images. None if the model cannot tell."""
     distance: float | None
     """From the training images, which decides `unknown`."""
+    refer: bool
+    """Whether a person should decide. Never, unless the model was trained with a limit."""
+    heatmap: NotRequired[str]
+    """The file that `--heatmaps` wrote."""
     truth: str | list[str] | float | None
     correct: bool | None
     error: NotRequired[float | None]

@@ -6,6 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from . import heatmaps
+from .drift import Baseline
 from .errors import InputError, require, shown
 from .forward import Forward, ModelOutputs
 from .images import DECODED_AT_ONCE, Input, inputs
@@ -19,7 +21,7 @@ FRAMES_AT_ONCE = 8
 
 
 class Predictor:
-    """A loaded model. `classes`, `predict` and `embed` are public, and safe to share by threads.
+    """A loaded model. `classes`, `predict`, `explain` and `embed` are public, and thread-safe.
 
     An image is a path, the bytes of an image file, a Pillow image, or a uint8 array of (height,
     width) or (height, width, 1, 3 or 4) in RGB order. It can have any size. A model that was
@@ -30,6 +32,7 @@ class Predictor:
         preprocess: How an image becomes its input.
         label_space: How its outputs become an answer.
         unknown_threshold: The distance above which an image is unknown, if the model can tell.
+        baseline: What tells drift from the training images, if the model has it.
     """
 
     def __init__(
@@ -38,9 +41,10 @@ class Predictor:
         preprocess: Preprocess,
         label_space: LabelSpace,
         unknown_threshold: float | None = None,
+        baseline: Baseline | None = None,
     ) -> None:
         self.forward, self.preprocess, self.label_space = forward, preprocess, label_space
-        self.unknown_threshold = unknown_threshold
+        self.unknown_threshold, self.baseline = unknown_threshold, baseline
 
     @property
     def classes(self) -> list[str]:
@@ -64,6 +68,35 @@ class Predictor:
         """
         check_every(every)
         return [answer for _, answer in self.stream(inputs(images, self.preprocess, every), top)]
+
+    def explain(self, images: Any) -> list[np.ndarray]:
+        """Show where in each image the answer came from.
+
+        Args:
+            images: As for `predict`.
+
+        Returns:
+            A float32 array for each image, with its upright height and width. For anomalies it is
+            on the scale of the score. Otherwise it runs from 0 to 1, and is highest where the
+            image speaks most for the answer. A part that the model crops off has 0.
+        """
+        require_classes(self.label_space, "This model")
+        return [
+            heatmaps.of_picture(self.heatmap(image.pixels), image.size, self.preprocess)
+            for image in inputs(images, self.preprocess)
+        ]
+
+    def heatmap(self, pixels: np.ndarray, direction: np.ndarray | None = None) -> np.ndarray:
+        """A coarse map of one input, for its answer or for the logits weighted by `direction`."""
+        if direction is None or self.label_space.task == "anomaly":
+            if (outputs := self.forward(pixels[None])).heatmap is not None:
+                return heatmaps.smoothed(outputs.heatmap[0])
+            (direction,) = self.label_space.direction(outputs.logits)
+        if (grid := self.forward.attribute(pixels, direction)) is None:
+            grid = heatmaps.by_occlusion(self.forward, pixels, direction)
+        grid = heatmaps.smoothed(np.nan_to_num(grid, posinf=0, neginf=0))
+        grid = (grid - min(0, np.median(grid))).clip(0)
+        return grid / max(float(grid.max()), 1e-30)
 
     def embed(self, images: Any) -> np.ndarray:
         """Compute the features from which the model's last layer predicts.
@@ -105,11 +138,15 @@ class Predictor:
         limit = self.unknown_threshold
         distances = [None] * count if limit is None else outputs.distance.tolist()
         flags = [None] * count if limit is None else (outputs.distance > limit).tolist()
-        rows = zip(space.answers(outputs.logits, top), flags, distances, labels, strict=True)
+        referred = np.zeros(count, bool)
+        if space.refers:  # Its limits were not measured on unknown images.
+            referred = space.referred(space.activate(outputs.logits)) | np.array(flags, bool)
+        answers = space.answers(outputs.logits, top)
+        rows = zip(answers, flags, distances, referred.tolist(), labels, strict=True)
         found = [
-            {"path": None, **answer, "unknown": flag, "distance": distance}
+            {"path": None, **answer, "unknown": flag, "distance": distance, "refer": refer}
             | space.truth(answer, label)
-            for answer, flag, distance, label in rows
+            for answer, flag, distance, refer, label in rows
         ]
         return cast(list[Prediction], found)
 

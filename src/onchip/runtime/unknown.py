@@ -40,6 +40,11 @@ class Reference:
         cosines = _unit(features[:, : self._rows.shape[1]]) @ self._rows.T
         return 1 - ((cosines * cosines).sum(-1) if self.axes else cosines.max(-1))
 
+    def distances_apart(self, features: np.ndarray, related: np.ndarray) -> np.ndarray:
+        """Like `distances`, without the pairs of (image, stored image) that are `related`."""
+        cosines = _unit(features[:, : self._rows.shape[1]].astype(np.float32)) @ self._rows.T
+        return 1 - np.where(related, -1, cosines).max(-1)
+
     @functools.cached_property
     def _rows(self) -> np.ndarray:
         return _unit(self.features.astype(np.float32))
@@ -64,8 +69,9 @@ def build_reference(
         The reference.
     """
     rows = _as_int8(train)
-    cosines = _unit(held_out.astype(np.float32)) @ Reference(rows, 0.0)._rows.T
-    found = 1 - (cosines if related is None else np.where(related, -1, cosines)).max(-1)
+    found = Reference(rows, 0.0).distances_apart(
+        held_out, np.array(False) if related is None else related
+    )
     return Reference(rows, _threshold(found))
 
 

@@ -234,6 +234,10 @@ class Task(abc.ABC):
         rows = np.flatnonzero(result.scored & differs)
         return rows[np.argsort(-result.losses[rows], kind="stable")]
 
+    def certainties(self, result: EvalResult) -> np.ndarray | None:
+        """`space.certainty` of each answer, or None if answers are not right or wrong."""
+        return None
+
     @abc.abstractmethod
     def heat_directions(self, result: EvalResult, rows: np.ndarray) -> np.ndarray:
         """(rows, outputs): the weighted sum of logits that a mistake's heat map explains."""

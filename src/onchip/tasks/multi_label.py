@@ -168,6 +168,9 @@ class MultiLabel(Task):
         label, predicted = (self.space.phrase(x[row]) for x in (result.labels, result.predicted))
         return {"label": label, "predicted": predicted, "confidence": None}
 
+    def certainties(self, result: EvalResult) -> np.ndarray:
+        return self.space.certainty(result.confidence)
+
     def heat_directions(self, result: EvalResult, rows: np.ndarray) -> np.ndarray:
         labels = result.labels[rows]
         errors = np.abs(result.confidence[rows] - labels) * (result.predicted[rows] != labels)

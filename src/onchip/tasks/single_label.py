@@ -141,6 +141,9 @@ class SingleLabel(Task):
             "confidence": float(result.confidence[row]),
         }
 
+    def certainties(self, result: EvalResult) -> np.ndarray:
+        return result.confidence
+
     def heat_directions(self, result: EvalResult, rows: np.ndarray) -> np.ndarray:
         # Raising all logits alike changes no answer, so a class is measured against the others.
         predicted = self.targets(result.predicted[rows])

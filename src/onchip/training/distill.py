@@ -18,7 +18,13 @@ from onchip.data.signatures import Signatures, with_thumbnails
 from onchip.data.skipped import Skipped
 from onchip.data.sources import open_unlabelled
 from onchip.data.store import BuiltStore, Store, build_store
-from onchip.models.loading import LoadedModel, load_model, network_builder, with_classes
+from onchip.models.loading import (
+    LoadedModel,
+    load_model,
+    network_builder,
+    refuse_patch_memory,
+    with_classes,
+)
 from onchip.runs.model import Model
 from onchip.runs.record import RunRecord
 from onchip.runtime import notes
@@ -52,6 +58,7 @@ def load_teacher(config: TrainConfig, earlier: RunRecord | None) -> LoadedModel 
         return None
     before = earlier["teacher"] if earlier else None
     teacher = load_model(config.teacher, revision=before.get("revision") if before else None)
+    refuse_patch_memory(teacher, config.teacher)
     if not teacher.model.card.classes:
         raise InputError(
             f"The teacher {config.teacher} has features but no classes.",

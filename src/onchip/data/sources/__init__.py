@@ -42,6 +42,7 @@ def open_data(
         data: A built-in name, a path, a list of image paths, or NumPy arrays.
         classes: Names for numbered classes: a file, a list, or a mapping from label to name.
         task: "single", "multi" or "number". By default it is inferred from the labels.
+            "anomaly" reads as "single", for `anomalies.for_task` to finish.
         label: The column that holds the labels, `folder[:N]`, `filename[:N]` or `none`.
         label_required: If False, `label` is only preferred, as suits a trained model's column.
         labels_optional: If True, images without a label stay in their split. If the labels are
@@ -55,7 +56,7 @@ def open_data(
     if task is not None and task not in TASKS:
         raise InputError(f"--task cannot be {task!r}.", suggest(str(task), TASKS))
     options = ReadOptions(
-        task=task,
+        task="single" if task == "anomaly" else task,
         label=None if label == NO_LABELS else label,
         labels_ignored=label == NO_LABELS,
         label_required=label_required,

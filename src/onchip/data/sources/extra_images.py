@@ -32,15 +32,15 @@ MAX_MASK_COLOURS = 32
 MAX_COMPARED, MAX_OF_ONE_SIZE = 200_000, 200
 
 
-def without_masks(folders: Sequence[ImageFolder]) -> list[ImageFolder]:
-    """Leave out segmentation masks, with a note.
+def apart_from_masks(folders: Sequence[ImageFolder]) -> tuple[list[ImageFolder], list[ImageFolder]]:
+    """The images of `folders`, and their segmentation masks, which get a note.
 
     A mask is named as one, by its folder or its own name. That is not enough, since `mask` can be
     a class, so it must also belong to an image of the same name, or have a mask's few colours.
     """
     named = {f: _named_as_masks(f) for f in folders}
     if not any(mask.any() for mask in named.values()):
-        return list(folders)
+        return list(folders), []
     keys = {f: [_pairing_key(name) for name in f.names()] for f in folders}
     partners: dict[tuple[str, ...], list[ImageFolder]] = collections.defaultdict(list)
     for f in folders:
@@ -58,7 +58,7 @@ def without_masks(folders: Sequence[ImageFolder]) -> list[ImageFolder]:
     if skipped:
         examples = [f.folder.path(f.images[0]) for f in skipped]
         notes.note(f"Skipping {count_images(skipped):,} masks, such as {first_few(examples, 2)}.")
-    return kept
+    return kept, skipped
 
 
 def _named_as_masks(f: ImageFolder) -> np.ndarray:

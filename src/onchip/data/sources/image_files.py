@@ -62,15 +62,15 @@ def read_images(
     Returns:
         The images, without masks and second copies, and their columns.
     """
-    folders = extra_images.without_copied_trees(extra_images.without_masks(folders))
-    folders = with_plain_split_names(folders)
+    folders, masks = extra_images.apart_from_masks(folders)
+    folders = with_plain_split_names(extra_images.without_copied_trees(folders))
     rows = _with_columns(folders, files, path, options)
     is_listed = any(not is_metadata(*column) for t in rows.tables for column in t.columns.items())
     is_chosen = options.task == "multi" or options.label_from("folder") in (0, 1)
-    if is_listed or is_chosen or not rows.folders:
-        return rows
-    kept = extra_images.without_repeating_classes(folders, rows.folders)
-    return rows if len(kept) == len(folders) else _with_columns(kept, files, path, options)
+    if rows.folders and not (is_listed or is_chosen):
+        kept = extra_images.without_repeating_classes(folders, rows.folders)
+        rows = rows if len(kept) == len(folders) else _with_columns(kept, files, path, options)
+    return dataclasses.replace(rows, masks=files_of(masks) if masks else None)
 
 
 def _with_columns(
@@ -134,7 +134,7 @@ def read_table_file(path: Path, options: ReadOptions) -> Rows:
     folders = find_image_folders(folders_named(raws, path.parent), quiet=True)
     if raws and not folders:
         around = archives.expand(tree.walk(path.parent, options.cache), options.cache)
-        folders = extra_images.without_masks(find_image_folders(around, quiet=True))
+        folders, _ = extra_images.apart_from_masks(find_image_folders(around, quiet=True))
     width = max((len(cells) for raw in raws for _, cells in raw.rows[:3]), default=0)
     if not folders and width >= MIN_PIXELS - 1:
         raise InputError(

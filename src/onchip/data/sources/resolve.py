@@ -512,6 +512,7 @@ def _divided(
         splits={s: rows.take(s, found, groups) for s, found in chosen.items() if len(found)},
         problems=tuple(problems),
         reading=reading,
+        masks=rows.masks,
     )
     return dataset, np.concatenate(list(chosen.values()))
 

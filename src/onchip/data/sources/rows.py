@@ -162,6 +162,7 @@ class Rows:
     """Names of classes, by id."""
     class_names: Names | None = None
     """A list of names that came with the data."""
+    masks: Files | None = None
     unused: Sequence[Unused] = ()
     problems: Sequence[Problem] = ()
     reading: tuple[str, ...] = ()

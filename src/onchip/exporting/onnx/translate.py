@@ -35,8 +35,7 @@ def translate(
         g.prefix = f"{OUTPUT_SCOPE}_" if OUTPUT_SCOPE in op.scope else ""
         known |= zip(op.outputs, _write(g, op, operands), strict=True)
     outputs = in_order(program.outputs)
-    # The main output comes last, because OpenCV's `forward()` returns the last node's result.
-    for name, tensor in reversed(outputs.items()):
+    for name, tensor in outputs.items():
         g.nodes.append(helper.make_node("Identity", [g.get(known[tensor])], [name], name))
     start, *ends = (
         helper.make_tensor_value_info(

@@ -32,6 +32,8 @@ FUSED_ATTENTION_TOKENS = 128
 """Below this, the attention scores are smaller than the MLP's activations, and cheap to store."""
 MAX_REGISTERS = 64
 OFFERED_BLOCKS = 4
+GATED_DEPTH = 0.75
+"""Heat maps come from this share of the blocks in. Later, every patch tells of the whole image."""
 
 small = truncated_normal(0.02)
 
@@ -294,6 +296,16 @@ def _of_views(values: jax.Array, maps: jax.Array, is_max: bool) -> tuple[jax.Arr
     return values, maps + (values - maps.mean((1, 2)))[:, None, None]
 
 
+def _gated(x: jax.Array, gate: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The tokens `x`, with each patch's difference from their mean scaled by its part of `gate`."""
+    batch, rows, columns, _ = shape
+    gains = gate.reshape(batch, rows, -1, columns, gate.shape[2] // columns).mean((2, 4))
+    patches = x[:, -rows * columns :]
+    mean = patches.mean(1, keepdims=True)
+    patches = mean + (patches - mean) * gains.reshape(batch, -1, 1).astype(x.dtype)
+    return jnp.concatenate([x[:, : -rows * columns], patches], 1)
+
+
 class ViT(Backbone):
     def __init__(self, card: ModelCard) -> None:
         self.options = options = options_of(card)
@@ -317,15 +329,18 @@ class ViT(Backbone):
 
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         if self.options.tiles:
-            pairs = zip(self.options.parts, self._parts(_views(x), ctx), strict=True)
+            gate = None if ctx.gate is None else _views(ctx.gate)
+            pairs = zip(self.options.parts, self._parts(_views(x), gate, ctx), strict=True)
             parts = [_of_views(*part, name.endswith("max")) for name, part in pairs]
         else:
-            parts = self._parts(x, ctx)
+            parts = self._parts(x, ctx.gate, ctx)
         features, maps = zip(*parts, strict=True)
         ctx.extras["feature_map"] = jnp.concatenate(maps, -1)
         return self.classify(jnp.concatenate(features, -1), ctx)
 
-    def _parts(self, x: jax.Array, ctx: ForwardContext) -> list[tuple[jax.Array, jax.Array]]:
+    def _parts(
+        self, x: jax.Array, gate: jax.Array | None, ctx: ForwardContext
+    ) -> list[tuple[jax.Array, jax.Array]]:
         """Each part of the features, with its map."""
         patches = self._embed(x, ctx)
         x = self._with_tokens(patches)
@@ -335,6 +350,8 @@ class ViT(Backbone):
         found = {}
         for number, block in enumerate(self.blocks, start=1):
             before, x = x, block(x, ctx)
+            if gate is not None and number == max(1, math.floor(GATED_DEPTH * len(self.blocks))):
+                x = _gated(x, gate, patches.shape)
             poolings = [pooling for at, pooling in parts if at == number]
             if not poolings:
                 continue

@@ -47,6 +47,9 @@ def create_app(batcher: Batcher, name: str) -> FastAPI:
     async def predict(
         request: Request,
         top: Annotated[int, Query(ge=1, description="How many classes to list in `top`.")] = 1,
+        heatmap: Annotated[
+            bool, Query(description="Also draw where each answer came from.")
+        ] = False,
     ) -> JSONResponse:
         """Predict one image sent as the body, or several sent as multipart files."""
         nonlocal waiting
@@ -56,6 +59,9 @@ def create_app(batcher: Batcher, name: str) -> FastAPI:
         waiting += len(uploads)
         try:
             predictions = await _predictions(batcher, uploads, top)
+            for prediction, (_, content) in zip(predictions, uploads, strict=True):
+                if heatmap:
+                    prediction["heatmap"] = await asyncio.wrap_future(batcher.explain(content))
             return JSONResponse({"predictions": predictions}, headers={"Onchip-Instance": instance})
         finally:
             waiting -= len(uploads)
@@ -74,6 +80,7 @@ def create_app(batcher: Batcher, name: str) -> FastAPI:
             images=batcher.images,
             batches=batcher.batches,
             waiting=waiting,
+            drift=schema.Drift(**batcher.monitor.report()),
         )
 
     @app.get("/", include_in_schema=False)
@@ -131,6 +138,8 @@ async def _error_response(request: Request, error: Exception) -> JSONResponse:
         response = Refused(error.status_code, f"{error.detail.rstrip('.')}.", fix).response()
         response.headers.update(error.headers or {})
         return response
+    if isinstance(error, RequestValidationError) and "heatmap" in error.errors()[0]["loc"]:
+        return Refused(422, "heatmap must be true or false.", "Try ?heatmap=true.").response()
     return Refused(422, "top must be a whole number, 1 or more.", "Try ?top=3.").response()
 
 

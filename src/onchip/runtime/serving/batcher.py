@@ -1,5 +1,6 @@
 """Decodes uploads on a thread pool, and runs those that are ready as one batch."""
 
+import base64
 import contextlib
 import dataclasses
 import queue
@@ -10,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import decode
+from .. import decode, drift, heatmaps
 from ..predictor import Predictor
 from ..threads import thread_count
 
 JPEG = b"\xff\xd8\xff"
 MAX_BATCH = 64
+RECENT_IMAGES = 200
+"""Drift is judged on this many."""
+HEATMAP_SIDE = 640
 MAX_PIXELS = 64_000_000
 """Enough for a phone's camera."""
 MAX_DECODING_BYTES = 16 * MAX_PIXELS
@@ -48,6 +52,8 @@ class Batcher:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor = predictor
         self.images = self.batches = 0
+        self.monitor = drift.Monitor(predictor.baseline, RECENT_IMAGES)
+        self._explainer = ThreadPoolExecutor(1, thread_name_prefix="onchip-heatmap")
         self._max_batch = predictor.forward.warm_up(MAX_BATCH)
         self._decoders = ThreadPoolExecutor(thread_count(), thread_name_prefix="onchip-decode")
         self._opening, self._memory = threading.Lock(), decode.SharedMemory()
@@ -61,9 +67,23 @@ class Batcher:
         self._decoders.submit(self._decode, content, top, answer)
         return answer
 
+    def explain(self, content: bytes) -> Future[str]:
+        """A data URL of the heat map of a file that `submit` has answered."""
+        return self._explainer.submit(self._heatmap, content)
+
+    def _heatmap(self, content: bytes) -> str:
+        preprocess = self.predictor.preprocess
+        with self._memory.hold(MAX_DECODING_BYTES // 2):
+            pixels = decode.pixels_of(content, preprocess)
+        grid = self.predictor.heatmap(pixels)
+        with self._memory.hold(MAX_DECODING_BYTES // 2):
+            drawn = heatmaps.as_jpeg(content, grid, preprocess, HEATMAP_SIDE)
+        return f"data:image/jpeg;base64,{base64.b64encode(drawn).decode()}"
+
     def close(self) -> None:
         """Finish what was submitted, and end the threads."""
         self._decoders.shutdown()
+        self._explainer.shutdown()
         self._ready.put(None)
         self._worker.join()
 
@@ -121,6 +141,7 @@ class Batcher:
         else:
             for row, job in enumerate(jobs):
                 remark = {"first_frame_only": True} if job.more_frames else {}
+                self.monitor.add(job.pixels, by_top[job.top][row])
                 job.answer.set_result({**by_top[job.top][row], **remark})
 
 

@@ -20,6 +20,9 @@ class Prediction(BaseModel):
     labels: list[str] = Field([], description="For several labels: those that apply.")
     confidences: list[float] = Field([], description="For several labels: one for each of them.")
     value: float | None = Field(None, description="For a number: its value.")
+    score: float | None = Field(None, description="For anomalies: above 1, the image is one.")
+    refer: bool = Field(description="Whether a person should decide.")
+    heatmap: str | None = Field(None, description="If asked for: a JPEG, as a data URL.")
     probabilities: dict[str, float] = Field({}, description="Of every class, by name.")
     distance: float | None = Field(None, description="From the training images.")
     first_frame_only: bool = Field(False, description="Present if the file has further frames.")
@@ -41,6 +44,12 @@ class Failure(BaseModel):
     error: Error
 
 
+class Drift(BaseModel):
+    detected: bool | None = Field(description="Null while the images are too few to tell.")
+    count: int = Field(description="How many of the latest images were compared.")
+    differences: list[str] = Field(description="How they differ from the training images.")
+
+
 class Health(BaseModel):
     status: Literal["ok"] = "ok"
     model: str
@@ -53,6 +62,7 @@ class Health(BaseModel):
     images: int = Field(description="How many have been answered.")
     batches: int = Field(description="In how many batches.")
     waiting: int = Field(description="How many images are in progress.")
+    drift: Drift
 
 
 FAILURES = {
@@ -60,7 +70,7 @@ FAILURES = {
     403: "The request comes from another site's page.",
     408: "The upload stalled or was too slow.",
     413: "The request or an image is too large.",
-    422: "`top` is not a positive whole number.",
+    422: "`top` is not a positive whole number, or `heatmap` neither true nor false.",
     503: "The server is overloaded.",
 }
 PREDICT_RESPONSES: dict[int | str, dict[str, Any]] = {
