@@ -48,9 +48,9 @@ class TextTower:
             }
             self.scale = math.exp(file.get_tensor("logit_scale").item())
         self._positions = self._weights["embeddings.position_embedding.weight"]
-        tokenizer = tokenizers.Tokenizer.from_file(str(self._files.file("tokenizer.json")))
-        tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(len(self._positions))
-        self._tokenizer = tokenizer.compile()
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(self._files.file("tokenizer.json")))
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(len(self._positions))
         settings = self._files.table("tokenizer_config.json")
         self._padding = self._tokenizer.token_to_id(settings.get("pad_token", str, "</s>"))
         self._embed = functools.lru_cache(maxsize=4096)(self._embedding)
@@ -60,7 +60,7 @@ class TextTower:
         return np.stack([self._embed(text.lower()) for text in texts])
 
     def _embedding(self, text: str) -> np.ndarray:
-        ids = [*map(int, self._tokenizer.encode(text.encode("utf-8", "replace").decode()).ids)]
+        ids = self._tokenizer.encode(text.encode("utf-8", "replace").decode()).ids
         # It was trained on this length alone, and reads the last place.
         ids += [self._padding] * (len(self._positions) - len(ids))
         with self._files.tensors(TEXT_TOWER) as file:  # The table is most of the file.
