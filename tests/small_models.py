@@ -77,7 +77,7 @@ def stored(folder, name, reference=None, **changes):
     card, rng = ModelCard(**usual | CARDS[name] | changes), np.random.default_rng(0)
 
     def drawn(name, like):
-        if name.endswith(("variance", "scale", "seen")):
+        if name.endswith(("variance", "scale", "seen", "threshold")):
             return np.asarray(rng.uniform(0.5, 1, like.shape), np.float32)
         bound = (6 / np.prod(like.shape[:-1])) ** 0.5 if like.ndim > 1 else 0.3
         return (rng.random(like.shape, np.float32) * 2 - 1) * np.float32(bound)

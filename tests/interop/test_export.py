@@ -151,6 +151,29 @@ def test_the_unknown_output_follows_the_reference(request, tmp_path, to):
     np.testing.assert_allclose(distances, reference.distances(features), atol=1e-5)
 
 
+@pytest.mark.parametrize("output", ["refer", "score"])
+def test_litert_refers_and_scores_anomalies(litert, tmp_path, output):
+    options = CARDS["vit"]["options"] | {"memory": [5, 4]}
+    anomalies = {
+        "architecture": "patch_memory",
+        "task": "anomaly",
+        "classes": CLASSES[:2],
+        "options": options,
+    }
+    whole = dataclasses.replace(PHOTOS, fit="squash", crop_fraction=1.0)
+    rule = {"refer_below": 0.0, "refer_from": (2.0, 0.1, 2.0)}
+    path = stored(
+        tmp_path, "classic", preprocess=whole, **(anomalies if output == "score" else rule)
+    )
+    assert onchip.export(path, out=tmp_path / "m.tflite")["outputs"] == ["probabilities", output]
+    pixels, writer = probes(whole.shape), importlib.import_module("onchip.exporting.litert")
+    wanted = [float(p[output]) for p in onchip.load(path, device="cpu").predict(np.uint8(pixels))]
+    np.testing.assert_allclose(
+        writer.load((tmp_path / "m.tflite").read_bytes()).run(pixels)[1], wanted, rtol=1e-3
+    )
+    assert any(wanted)
+
+
 def reference_of(path):
     """One to which the first two `probes` are known."""
     features = onchip.load(path, device="cpu").embed(np.uint8(probes(PHOTOS.shape)))

@@ -269,6 +269,8 @@ def _for_data(recipe: Recipe, dataset: Dataset, config: TrainConfig, continues: 
     # Thresholds that were set on the cross-validated answers would flatter their score, and so
     # would weights that have learnt from these images, or a network that was chosen on them.
     flattered = continues or TASKS[dataset.task].always_calibrate or config.minutes
+    # A continued run's out-of-fold answers cannot set limits, for the same reason.
+    own_val = own_val or (continues and config.has_limits)
     if own_val or labels > MAX_LABELS or (flattered and not _has_scorable(dataset, config)):
         return dataclasses.replace(recipe, phase=(dataclasses.replace(head, all_images=False),))
     return recipe
