@@ -125,7 +125,7 @@ def test_the_files_of_a_distillation_and_its_fixes_are_uploaded(cloud, template,
         f"--unlabelled more --minutes 90 --max-hours 1 --detach --teacher '{tmp_path}/teacher'"
     )
 
-    written(Path("fixes.csv"), "path,action,label\n0.png,relabel,b")
+    written(Path("fixes.csv"), "path,action,label\n0.png,relabel,xx")
     refused = CliRunner().invoke(app, command)
     assert refused.exit_code == 2 and "not a class" in refused.stderr and not cloud.changes()
 

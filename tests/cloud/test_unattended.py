@@ -149,7 +149,7 @@ def test_an_idle_tpu_is_not_deleted_while_the_bucket_lacks_the_run(cloud, spot, 
     run(spot=spot, detach=True)
     cloud.set(faults={"bad bucket": 99})
     cloud.finish()
-    cloud.wait_until(lambda: cloud["faults"]["bad bucket"] <= 97 or cloud.skip(10))
+    cloud.wait_until(lambda: cloud["faults"]["bad bucket"] <= 97 or cloud.skip(3))
     cloud.wait_for_states(state)
     assert run(spot=spot)["status"] == "finished" and len(cloud.trainings()) == 1
 

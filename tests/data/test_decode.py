@@ -137,6 +137,7 @@ def test_real_rotations_agree(real_data):
 
 
 def test_real_formats_decode(real_data):
+    pytest.importorskip("pi_heif")
     files = {
         p.name: p.read_bytes()
         for kind in ("pillow", "heic")
