@@ -21,45 +21,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", nargs="+", help="labelled images")
     parser.add_argument("--max-error", type=float, default=0.1)
     parser.add_argument("--max-missed", type=float, default=0.15, help="of the commonest class")
-    parser.add_argument("--images", type=int, default=200, help="test images to draw batches from")
 
 
 def run(options: argparse.Namespace, report: Report) -> None:
     for data in options.data:
         with tempfile.TemporaryDirectory() as scratch:
-            folder, cells = (
-                datasets.as_folders(data, Path(scratch, "images")),
-                {"data": Path(data).stem},
-            )
-            ((commonest, _),) = collections.Counter(
-                p.parent.name for p in folder.glob("train/*/*")
-            ).most_common(1)
-            first, second = (
-                onchip.train(folder, out=Path(scratch, name), device="cpu", **{name: limit})[
-                    "decision"
-                ]
-                for name, limit in (
-                    ("max_error", options.max_error),
-                    ("max_missed", {commonest: options.max_missed}),
-                )
-            )
-            error = "-" if first["error"] is None else f"{first['error']:.1%}"
-            cells |= {"automated": f"{first['automated']:.0%}", "wrong": error}
-            cells |= {"automated, by missed": f"{second['automated']:.0%}"}
-            cells |= {"missed": f"{second['missed'][commonest]:.1%}"}
-            found = _drift(
-                Path(scratch, "max_error"), sorted(folder.glob("test/*/*")), options.images
-            )
-            cells |= {
-                "false alarms": f"{found['false_alarms']:.0%}",
-                "darker": "told" if found["darker"] else "missed",
-            }
-            report.add("Decisions", cells, {"max_error": first, "max_missed": second, **found})
+            folder = datasets.as_folders(data, Path(scratch, "images"))
+            sizes = collections.Counter(path.parent.name for path in folder.glob("train/*/*"))
+            commonest = sizes.most_common(1)[0][0]
+            first = _decision(folder, "max_error", options.max_error)
+            second = _decision(folder, "max_missed", {commonest: options.max_missed})
+            found = _drift(folder, Path(scratch))
+        cells = {
+            "data": Path(data).stem,
+            "automated": f"{first['automated']:.0%}",
+            "wrong": "-" if first["error"] is None else f"{first['error']:.1%}",
+            "automated, by missed": f"{second['automated']:.0%}",
+            "missed": f"{second['missed'][commonest]:.1%}",
+            "false alarms": f"{found['false_alarms']:.0%}",
+            "darker": "told" if found["darker"] else "missed",
+        }
+        report.add("Decisions", cells, {"max_error": first, "max_missed": second, **found})
 
 
-def _drift(run: Path, files: list[Path], count: int) -> dict[str, object]:
-    model, rng = onchip.load(run, device="cpu"), np.random.default_rng(0)
-    images = list(inputs([files[n] for n in rng.permutation(len(files))[:count]], model.preprocess))
+def _decision(folder: Path, name: str, limit: object) -> dict:
+    return onchip.train(folder, out=folder.with_name(name), device="cpu", **{name: limit})[
+        "decision"
+    ]
+
+
+def _drift(folder: Path, scratch: Path) -> dict[str, object]:
+    """A model's baseline covers its test split, so half of that is taken away to be new to it."""
+    rng, files = np.random.default_rng(0), sorted(folder.glob("test/*/*"))
+    files = [files[n] for n in rng.permutation(len(files))[::2]]
+    contents = [file.read_bytes() for file in files]
+    for file in files:
+        file.unlink()
+    model = onchip.load(
+        onchip.train(folder, out=scratch / "run", device="cpu")["path"], device="cpu"
+    )
+    images = list(inputs(contents, model.preprocess))
     darker = [image._replace(pixels=np.uint8(DARKER * image.pixels)) for image in images[:BATCH]]
 
     def differences(answered: list) -> list[str]:

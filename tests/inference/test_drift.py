@@ -23,11 +23,15 @@ BASELINE = {
 }
 
 
-def report(images, seed=0, shares=(0.7, 0.25, 0.05), farther=0, **options):
+def report(images, seed=0, shares=(0.7, 0.25, 0.05), farther=0, strangers=0, **options):
     monitor, rng = drift.Monitor(BASELINE, **options), np.random.default_rng(seed)
-    for image in images:
+    for number, image in enumerate(images):
         monitor.add(
-            image, {"label": rng.choice([*"abc"], p=shares), "distance": rng.random() + farther}
+            image,
+            {
+                "label": rng.choice([*"abc"], p=shares),
+                "distance": rng.random() + farther + 2 * (number < strangers),
+            },
         )
     return monitor.report()
 
@@ -48,6 +52,7 @@ def test_fresh_images_rarely_raise_an_alarm():
         (lambda x: x[:, ::3, ::3].repeat(3, 1).repeat(3, 2), {}, "blurrier"),
         (lambda x: x[..., :1].repeat(3, 3), {}, "less colourful"),
         (lambda x: x, {"farther": 0.4}, "unfamiliar in content"),
+        (lambda x: x, {"farther": -0.2, "strangers": 18}, "partly unfamiliar"),
         (lambda x: x, {"shares": (0.2, 0.25, 0.55)}, "other class shares (c "),
     ],
 )

@@ -14,7 +14,8 @@ from onchip.reporting.tensorboard import TensorBoardLogger
 
 pytestmark = pytest.mark.slow
 
-SECTIONS = "result curves time confusion classes predictions mistakes problems settings".split()  # noqa: SIM905
+SECTIONS = "result mistakes automation confusion classes predictions problems curves".split()  # noqa: SIM905
+SECTIONS += ["hardware", "time", "settings"]
 
 
 def page_of(run):
@@ -30,7 +31,8 @@ def test_the_page_shows_the_run_and_asks_for_nothing(odd_run, visit):
     with visit(page_of(odd_run).as_uri()) as (page, refused):
         assert page.eval_on_selector_all("section", "all => all.map(s => s.id)") == SECTIONS
         assert "93% accuracy (95% interval 79% to 98%) on 30 test" in page.inner_text("#result")
-        assert odd_run["receipt"]["verdict"] in page.inner_text("#result")
+        assert odd_run["receipt"]["verdict"] in page.inner_text("#hardware")
+        assert odd_run["receipt"]["verdict"] not in page.inner_text("#result")
         assert page.locator("#curves polyline").count() == 6
         assert cells(page, ".matrix tbody tr") == [
             [a, "9", "", ""],

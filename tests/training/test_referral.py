@@ -69,6 +69,16 @@ def test_too_few_images_promise_nothing_and_say_how_many_it_takes():
     assert (rule.referred(known.probabilities) == (known.probabilities.argmax(1) != 0)).all()
 
 
+def test_test_images_that_break_a_limit_are_reported():
+    space = LabelSpace.of("single", CLASSES)
+    rule, _ = referral.fit_rule(space, answers(space, 800, 0), 0.1, {1: 0.1})
+    alike = answers(space, 400, 1)
+    other = alike._replace(true=np.vstack([alike.true[:200], alike.true[:200]]))
+    assert referral.broken_limits(rule, alike, 0.1, {1: 0.1}) == []
+    first, second = referral.broken_limits(rule, other, 0.1, {1: 0.1})
+    assert first.startswith("--max-error 0.1 does not") and "Füchse=0.1 does not" in second
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

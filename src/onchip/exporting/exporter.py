@@ -55,7 +55,10 @@ def export_model(
         write = keras.to_keras if kind == "keras" else keras.to_h5
         runner = keras.load(content := write(model, dump_json(metadata, indent=None)), f".{kind}")
         return Export(content, outputs[:1], runner, _check(model, reference, runner))
-    writer, metadata = onnx if kind == "onnx" else litert, metadata | {"run": run}
+    writer, metadata = (
+        onnx if kind == "onnx" else litert,
+        metadata | {"run": run, "baseline": model.baseline},
+    )
     function = interface.export_function(model, build(Compute(plain=True)), unknown, kind == "onnx")
     converted = writer.convert(model, function)
     content = writer.add_metadata(converted, card, metadata | {"precision": "float32"})

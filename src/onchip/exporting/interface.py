@@ -105,8 +105,6 @@ def metadata(model: Model, with_unknown: bool) -> dict[str, Any]:
         "preprocess": dataclasses.asdict(preprocess),
         **card.label_space.metadata(),
     }
-    if model.baseline:
-        values["baseline"] = model.baseline
     if with_unknown and model.reference:
         values["unknown_threshold"] = model.reference.threshold
     return values

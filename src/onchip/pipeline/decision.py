@@ -32,7 +32,7 @@ def check_limits(config: TrainConfig, space: LabelSpace) -> None:
 def with_referrals(
     setup: RunSetup, weights: Fitted, model: Model, distances: Distances
 ) -> tuple[Model, Decision]:
-    """Set the rule that keeps the run's limits. Test images take no part in that.
+    """Set the rule that keeps the run's limits. The labels of test only check it.
 
     Args:
         setup: The run.
@@ -70,6 +70,8 @@ def with_referrals(
             model.card, refer_below=space.refer_below, refer_from=space.refer_from
         )
         model = dataclasses.replace(model, card=card)
+        if "test" in known:
+            unmet += referral.broken_limits(space, known["test"][0], config.max_error, max_missed)
     for reason in unmet:
         notes.warn(reason)
     found = referral.measure(space, known[setup.result_split][0], max_missed)

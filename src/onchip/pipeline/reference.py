@@ -122,13 +122,13 @@ def drift_baseline(
         logits, _, valid = join(weights.run(setup.stores[split].take(rows), "logits"))
     else:
         logits, _, valid = join(weights.logits(split))
-        rows = np.arange(len(valid))
     chosen = _sample(np.flatnonzero(valid), MAX_COUNTED_ANSWERS)
     answers = space.answers(logits[chosen])
-    if distances.reference and len(chosen):
-        measures["distance"] = distances.of(
-            split, _sample(rows[chosen], MAX_MEASURED_IMAGES)
-        ).tolist()
+    # Training images are often nearer to each other than new ones are, so held-out ones are better.
+    held = "train" if isinstance(weights, StoredPatches) else setup.result_split
+    if distances.reference:
+        rows = _sample(np.arange(len(setup.stores[held])), MAX_MEASURED_IMAGES)
+        measures["distance"] = distances.of(held, rows).tolist()
     if not space.has_classes:
         measures["value"] = _sample(
             np.array([a["value"] for a in answers]), MAX_MEASURED_IMAGES

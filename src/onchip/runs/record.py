@@ -210,7 +210,7 @@ class Decision(TypedDict):
     missed: dict[str, float]
     count: Count
     unmet: list[str]
-    """Why a limit could not be promised without referring more."""
+    """Which limits the images were too few to show, or the test images broke."""
 
 
 class RunFacts(TypedDict):

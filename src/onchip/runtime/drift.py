@@ -95,11 +95,13 @@ class Monitor:
         kept, baseline = self._kept.copy(), self._baseline
         if not baseline or len(kept) < LEAST_IMAGES:
             return {"detected": None, "count": len(kept), "differences": []}
-        found, chance = [], FALSE_ALARMS / (len(baseline["measures"]) + 1)
+        found, chance = [], FALSE_ALARMS / (len(baseline["measures"]) + 2)
         for key, before in baseline["measures"].items():
             now = [measures[key] for measures, _ in kept if measures[key] is not None]
             if now and before and (side := _shifted(before, now, chance)):
                 found.append(WORDS[key][side > 0])
+            elif key == "distance" and now and before and _some_far(before, now, chance):
+                found.append("partly unfamiliar in content")
         counts = collections.Counter(name for _, names in kept for name in set(names))
         found.append(_other_shares(baseline, counts, len(kept), chance))
         differences = [words for words in found if words]
@@ -124,6 +126,12 @@ def _shifted(before: Sequence[float], now: Sequence[float], chance: float) -> in
     return int(np.sign(shift)) if abs(shift) > max(LEAST_SHIFT, _z(chance) * error) else 0
 
 
+def _some_far(before: Sequence[float], now: Sequence[float], chance: float) -> bool:
+    """Whether many more of `now` than a twentieth lie beyond all but a twentieth of `before`."""
+    share = float(np.mean(np.array(now) > np.quantile(before, 0.95)))
+    return share > 0.05 and _change(0.05, len(before), share, len(now)) > _z(chance)
+
+
 def rounded(value: float) -> float:
     """`value` to the digits that a baseline stores."""
     return float(f"{value:.12g}" if abs(value) > 1000 else f"{value:.5g}")
@@ -132,18 +140,24 @@ def rounded(value: float) -> float:
 def _other_shares(
     baseline: Baseline, counts: Mapping[str, int], images: int, chance: float
 ) -> str | None:
-    """Names the class whose share changed most. The arcsine gives all shares the same variance."""
+    """Names the class whose share changed most, if any did."""
     total, changes = baseline["answers"], []
     for name, stored in baseline["labels"].items():
         before, now = stored / total, counts.get(name, 0) / images
-        angles = (
-            math.asin(math.sqrt((s * n + 3 / 8) / (n + 3 / 4)))
-            for s, n in ((before, total), (now, images))
-        )
-        score = 2 * abs(next(angles) - next(angles)) / math.sqrt(1 / total + 1 / images)
-        if score > _z(chance / len(baseline["labels"])) and abs(now - before) > LEAST_SHARE_CHANGE:
+        if (score := _change(before, total, now, images)) > _z(chance / len(baseline["labels"])):
             changes.append((score, f"other class shares ({name} {now:.0%}, from {before:.0%})"))
     return max(changes)[1] if changes else None
+
+
+def _change(before: float, total: int, now: float, images: int) -> float:
+    """The standard errors between two shares of so many images, or 0 if they differ little."""
+    # The arcsine gives all shares the same variance.
+    old, new = (
+        math.asin(math.sqrt((share * n + 3 / 8) / (n + 3 / 4)))
+        for share, n in ((before, total), (now, images))
+    )
+    is_large = abs(now - before) > LEAST_SHARE_CHANGE
+    return is_large * 2 * abs(new - old) / math.sqrt(1 / total + 1 / images)
 
 
 def _z(chance: float) -> float:

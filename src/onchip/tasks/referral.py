@@ -170,6 +170,30 @@ def measure(space: LabelSpace, answers: Answers, max_missed: Mapping[int, float]
     return {"automated": float(kept.mean()), "error": error, "missed": missed, "count": len(kept)}
 
 
+def broken_limits(
+    space: LabelSpace, answers: Answers, max_error: float | None, max_missed: Mapping[int, float]
+) -> list[str]:
+    """A sentence for each limit that `answers` exceed by more than chance, under `space`'s rule."""
+    from scipy.stats import binom
+
+    kept = ~(space.referred(answers.probabilities) | answers.unknown)
+    checks = [("--max-error ", max_error, answers.wrong(space)[kept])] if max_error else []
+    checks += [
+        (
+            f"--max-missed {space.names[p]}=",
+            rate,
+            (answers.missed(space, p) & kept)[answers.true[:, p]],
+        )
+        for p, rate in max_missed.items()
+    ]
+    return [
+        f"{flag}{rate:g} does not hold on the test images, which give {errors.mean():.1%}. "
+        "They differ from those that the rule was set on: add images like them to train."
+        for flag, rate, errors in checks
+        if len(errors) and binom.sf(errors.sum() - 1, len(errors), rate) < 1 - CONFIDENCE
+    ]
+
+
 def curve(certainty: np.ndarray, wrong: np.ndarray) -> list[list[float]]:
     """Pairs of a share of the answers, the surest first, and the share of those that is `wrong`."""
     counts = np.unique(np.linspace(0, len(wrong), CURVE_POINTS + 1).astype(int).clip(1))
