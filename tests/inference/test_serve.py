@@ -337,6 +337,7 @@ def test_the_page_takes_a_folder_shows_every_label_and_follows_a_restart(
     page = browser.new_page(viewport={"width": 360, "height": 400})
     with onchip.serve(brightest, port=0, device="cpu") as server:
         page.goto(server["url"])
+        page.click("#model")  # A drop reaches only a page that has been drawn.
         data = {"items": [], "files": [str(folders(cat="c", dog="d"))], "dragOperationsMask": 1}
         session = page.context.new_cdp_session(page)
         for kind in ("dragEnter", "dragOver", "drop"):
