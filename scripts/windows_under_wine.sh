@@ -25,11 +25,14 @@ if [ ! -e "$home/ready" ]; then
     # The checkout takes the place of the installed copy.
     rm -r "$packages/onchip"
     wine winecfg -v win10
-    # Wine 8 lacks WMI, CopyFile2, the final names of long paths, and the source of random numbers
-    # that Rust's libraries use.
+    # Wine 8 lacks WMI, CopyFile2, symbolic links (which it pretends to make), the final names of
+    # long paths, and the source of random numbers that Rust's libraries use.
     rm "$python/DLLs/_wmi.pyd"
     cat >"$packages/sitecustomize.py" <<'PYTHON'
-import _winapi, ntpath
+import _winapi, ntpath, os
+def no_links(*arguments, **options):
+    raise OSError(22, "A required privilege is not held by the client", None, 1314)
+os.symlink = no_links
 del _winapi.CopyFile2
 final_name = ntpath._getfinalpathname
 def long_final_name(path):

@@ -1,5 +1,6 @@
 """The converter's own environment: each way in which it fails names the cause and the fix."""
 
+import os
 import venv
 
 import pytest
@@ -11,6 +12,7 @@ from onchip.exporting.litert_converter import VARIABLE
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a system that the converter exists for")
 def test_a_named_python_that_is_missing_or_lacks_the_converter(tmp_path, monkeypatch):
     monkeypatch.setenv(VARIABLE, str(tmp_path / "bin" / "python"))
     with pytest.raises(onchip.InputError, match=f"{VARIABLE} is .*, which fails"):

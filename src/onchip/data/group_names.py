@@ -6,7 +6,6 @@ These are only proposals. `groups.py` accepts one if the images agree with it.
 import collections
 import dataclasses
 import enum
-import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -65,7 +64,7 @@ def proposals(paths: Sequence[str]) -> Iterator[Proposal]:
     """Groupings that the `paths` of some images suggest, the most certain first."""
     folders, stems = [], []
     for path in paths:
-        folder, _, name = path.casefold().replace(os.sep, "/").rpartition("/")
+        folder, _, name = path.casefold().rpartition("/")
         folders.append(folder)
         stems.append(name.rpartition(".")[0] or name)
     originals = _originals(stems)

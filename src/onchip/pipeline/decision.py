@@ -1,10 +1,12 @@
 """Follows a run's --max-error and --max-missed: gives its model the rule for referrals."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 
 from onchip.config import TrainConfig
+from onchip.pipeline.head import Head
 from onchip.pipeline.phases import Fitted
 from onchip.pipeline.reference import Distances, answers_out_of_fold
 from onchip.pipeline.setup import RunSetup
@@ -13,7 +15,7 @@ from onchip.runs.record import Decision
 from onchip.runtime import notes
 from onchip.runtime.errors import InputError
 from onchip.runtime.label_space import LabelSpace
-from onchip.tasks import referral, task_of
+from onchip.tasks import Outputs, referral, task_of
 from onchip.tasks.base import join
 from onchip.tasks.referral import Answers
 
@@ -47,8 +49,8 @@ def with_referrals(
     unmet: list[str] = []
     max_missed = referral.positions_of(space, config.max_missed or {})
 
-    def answers(split: str) -> tuple[Answers, np.ndarray]:
-        logits, labels, valid = join(weights.logits(split))
+    def answers(split: str, outputs: Iterable[Outputs]) -> tuple[Answers, np.ndarray]:
+        logits, labels, valid = join(outputs)
         rows = np.flatnonzero(valid)
         unknown = np.zeros(len(rows), bool)
         if model.reference:
@@ -56,11 +58,14 @@ def with_referrals(
         found = Answers(space.activate(logits[rows]), task.targets(labels[rows]) > 0, unknown)
         return found, setup.data.groups[split][rows]
 
-    known = {
-        split: answers(split) for split in {*_unseen_splits(setup, weights), setup.result_split}
-    }
+    scored, _ = answers(setup.result_split, weights.logits(setup.result_split))
     if space.task != "anomaly":
-        parts, groups = zip(*map(known.__getitem__, _unseen_splits(setup, weights)), strict=True)
+        unseen = {"val": weights.logits("val")} if "val" in setup.stores else {}
+        if isinstance(weights, Head) and answers_out_of_fold(setup, weights):
+            unseen["train"] = weights.cautious_logits()
+        if not unseen:
+            raise InputError("No images are held out to set the limits on.", "Give --val 0.2.")
+        parts, groups = zip(*(answers(*pair) for pair in unseen.items()), strict=True)
         # Images of one group tend to be right or wrong together, so only one of each counts.
         order = np.random.default_rng(0).permutation(sum(map(len, groups)))
         rows = order[np.unique(np.concatenate(groups)[order], return_index=True)[1]]
@@ -70,17 +75,9 @@ def with_referrals(
             model.card, refer_below=space.refer_below, refer_from=space.refer_from
         )
         model = dataclasses.replace(model, card=card)
-        if "test" in known:
-            unmet += referral.broken_limits(space, known["test"][0], config.max_error, max_missed)
+        if setup.result_split == "test":
+            unmet += referral.broken_limits(space, scored, config.max_error, max_missed)
     for reason in unmet:
         notes.warn(reason)
-    found = referral.measure(space, known[setup.result_split][0], max_missed)
+    found = referral.measure(space, scored, max_missed)
     return model, Decision(unmet=unmet, **found)  # type: ignore[typeddict-item]
-
-
-def _unseen_splits(setup: RunSetup, weights: Fitted) -> list[str]:
-    """Those whose answers come from weights that did not learn from them, but for test."""
-    splits = ["train"] * answers_out_of_fold(setup, weights) + ["val"] * ("val" in setup.stores)
-    if not splits:
-        raise InputError("No images are held out to set the limits on.", "Give --val 0.2.")
-    return splits

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from onchip.data.batches import to_device
+from onchip.data.duplicates import unit_vectors
 from onchip.distributed.sync import broadcast_start
+from onchip.features import neighbours
 from onchip.features.choice import ChosenHead
 from onchip.features.cross_validation import assess
 from onchip.features.embed import Features
@@ -76,6 +78,23 @@ class Head:
                 split, suspect["row"] = places[suspect["row"]]
                 suspect |= {"split": split, "path": setup.stores[split].path(suspect["row"])}
         return found
+
+    def cautious_logits(self) -> Iterator[Outputs]:
+        """Like `logits` for train, but each image's look-alikes are in its fold as well.
+
+        Shots of one specimen that no group holds would otherwise inflate the accuracy.
+        """
+        (images, _), (train,) = (
+            _labelled(self.setup, self.split_features, "train"),
+            self.logits("train"),
+        )
+        units = unit_vectors(images.features[:, : self.feature_count])
+        joined = neighbours.with_look_alikes(units, images.labels, images.groups)
+        if (
+            head := self.head_for(Labelled(images.features, images.labels, images.ids, joined))
+        ).folds.count > 1:
+            train.values[np.flatnonzero(train.valid)] = head.all_out_of_fold
+        yield train
 
     def out_of_fold(self) -> OutOfFold:
         """What the run keeps in place of held-out images."""
