@@ -148,12 +148,13 @@ def _bundle(options: argparse.Namespace, report: Report, scratch: Path) -> None:
         ),
         BARE: lambda: python("-c", bare, bundle / "model.onnx", photo, executable=own),
     }
-    peaks = {name: start().peak_bytes or 0 for name, start in starts.items()}
+    for start in starts.values():  # So that no timed start is the first to read the files.
+        start()
     timed = {name: lambda start=start: start().seconds for name, start in starts.items()}
     for name, seconds in _alternate(options.rounds, timed).items():
         cells = {"what": name, "first answer": f"{seconds:.2f} s"}
-        cells |= {"peak memory": f"{peaks[name] / 1e6:.0f} MB", "packages": f"{size / 1e6:.0f} MB"}
-        report.add("Bundle", cells, {"seconds": seconds, "peak_bytes": peaks[name], "bytes": size})
+        cells |= {"packages": f"{size / 1e6:.0f} MB"}
+        report.add("Bundle", cells, {"seconds": seconds, "bytes": size})
 
 
 @contextlib.contextmanager
