@@ -30,7 +30,7 @@ def run(model, pixels):
         return network.apply(model.params, {}, to_input(x, model.card.preprocess), None, False)
 
     logits, extras, _ = jax.jit(apply)(pixels)
-    return np.asarray(logits), np.asarray(extras["features"]), np.asarray(extras["feature_map"])
+    return np.asarray(logits), np.asarray(extras["features"])
 
 
 @pytest.fixture
@@ -52,11 +52,10 @@ def test_tiles_average_the_whole_picture_with_its_quarters(model):
 
 
 def test_members_computed_apart_give_the_features_of_the_whole(model):
-    _, features, maps = run(model, PIXELS)
+    _, features = run(model, PIXELS)
     embedder = Embedder(model.card, select("cpu", count=1), 3, cache=None)
     store = memory_store(PIXELS, np.zeros(3, np.int32))
     np.testing.assert_allclose(embedder((model.params, {}), store).values, features, atol=1e-4)
-    np.testing.assert_allclose(maps.mean((1, 2)), features, atol=1e-5)
     assert embedder.work.computed == 3
 
 

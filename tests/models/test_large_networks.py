@@ -88,7 +88,9 @@ def test_a_backbone_gives_features_at_any_size_from_the_same_weights():
     larger = card("vit", 20, "", **TINY_VIT, pool="token+mean")
     logits, extras = outputs(Model(larger, params, {}), np.ones((1, 20, 20, 3), np.float32))
     assert (logits.shape, extras["features"].shape) == ((1, 0), (1, 16))
-    np.testing.assert_allclose(extras["feature_map"].mean((1, 2)), extras["features"], atol=1e-5)
+    np.testing.assert_allclose(
+        extras["feature_map"].mean((1, 2)), extras["features"][:, 8:], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(

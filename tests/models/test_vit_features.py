@@ -40,10 +40,12 @@ def test_parts_are_what_a_network_that_ends_there_gives(tmp_path):
     first = dataclasses.replace(model.card, options=model.card.options | {"depth": 1})
     short = extras(dataclasses.replace(model, card=first))
     token, mean = np.split(short["features"], 2, -1)
-    largest = short["feature_map"][..., 8:].max((1, 2))
+    largest = short["feature_map"].max((1, 2))
     expected = np.hstack([whole[:, 8:], largest, token, whole[:, :8], mean])
     np.testing.assert_allclose(mixed["features"], expected, atol=1e-5)
-    np.testing.assert_allclose(mixed["feature_map"].mean((1, 2)), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        mixed["feature_map"].mean((1, 2)), np.hstack([mean, whole[:, 8:]]), atol=1e-5
+    )
 
 
 def test_layers_that_no_part_needs_are_dropped(tmp_path):
@@ -82,4 +84,3 @@ def test_every_part_and_gradient_is_the_same_on_the_tuned_path(tmp_path, name):
     )
     assert all(value.any() for name, value in gradients.items() if "classifier" not in name)
     assert found["feature_map"].shape[1:3] == (5, 6)
-    np.testing.assert_allclose(found["feature_map"].mean((1, 2)), found["features"], atol=1e-5)

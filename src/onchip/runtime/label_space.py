@@ -254,7 +254,7 @@ class LabelSpace(abc.ABC):
         if (position := self.find(name)) is None:
             raise InputError(
                 f"{where} has the label {name!r}, which is not a class of the data.",
-                suggest(name, self.names),
+                suggest(name, self.names) if self.classes else "Give the name of a class.",
             )
         return position
 

@@ -100,14 +100,12 @@ class Ensemble(Backbone):
         super().__init__(card, width)
 
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
-        features, maps, given = [], [], self.inputs[0]
+        features, given = [], self.inputs[0]
         for member, own in zip(self.members, self.inputs[1:], strict=True):
             gain = np.divide(given.std, own.std).astype(x.dtype)
             shift = (np.subtract(given.mean, own.mean) / own.std).astype(x.dtype)
             member(x if own == given else x * gain + shift, ctx)
             features.append(ctx.extras["features"])
-            maps.append(ctx.extras["feature_map"])
-        ctx.extras["feature_map"] = jnp.concatenate([_on_grid(m, maps[0].shape) for m in maps], -1)
         return self.classify(jnp.concatenate(features, -1), ctx)
 
     def pack(self, params: Weights, compute: Compute) -> Weights:
@@ -117,14 +115,3 @@ class Ensemble(Backbone):
             for position, member in enumerate(self.members)
             for name, weight in member.pack(member_weights(params, position), compute).items()
         }
-
-
-def _on_grid(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """A map with the rows and columns of `shape`, resampled by area, which keeps its mean."""
-    if values.shape[1:3] == shape[1:3]:
-        return values
-    down, across = (
-        np.eye(old).repeat(new, 0).reshape(new, old, old).mean(1).astype(values.dtype)
-        for old, new in zip(values.shape[1:3], shape[1:3], strict=True)
-    )
-    return jnp.einsum("yr,xc,brcf->byxf", down, across, values)

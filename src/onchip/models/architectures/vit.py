@@ -208,14 +208,14 @@ class AttentionPool(nnx.Module):
         self.project = Dense(options.width, options.width, kernel=small)
         self.mlp = Branch(options, options.mlp_width, options.mlp_width, None)
 
-    def __call__(self, grid: jax.Array, ctx: ForwardContext) -> tuple[jax.Array, jax.Array]:
-        """The embedding, and a map of what each patch adds to the attention's result.
+    def __call__(self, grid: jax.Array, ctx: ForwardContext) -> jax.Array:
+        """The embedding of a `grid` of patches.
 
         With one query, no patch needs a key or a value of its own: the query is multiplied by the
         keys' kernel, and the values' kernel comes after the weighted mean. The keys' bias adds the
         same to every score, so it changes nothing.
         """
-        batch, rows, columns, width = grid.shape
+        batch, *_, width = grid.shape
         patches = grid.reshape(batch, -1, width)
         kernels = self.expand.kernel[...].reshape(width, 3, self.heads, -1)
         biases = self.expand.bias[...].reshape(3, self.heads, -1)
@@ -226,9 +226,7 @@ class AttentionPool(nnx.Module):
         to_values = kernels[:, 2].astype(grid.dtype)
         values = jnp.einsum("bhw,whc->bhc", shares @ patches, to_values)
         values += biases[2].astype(grid.dtype)
-        embedding = self.mlp(self.project(values.reshape(batch, 1, width), ctx), ctx)[:, 0]
-        each = jnp.einsum("bpw,whc->bphc", patches, to_values) * shares.swapaxes(1, 2)[..., None]
-        return embedding, self.project(each.reshape(grid.shape) * (rows * columns), ctx)
+        return self.mlp(self.project(values.reshape(batch, 1, width), ctx), ctx)[:, 0]
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, compute: Compute) -> jax.Array:
@@ -283,17 +281,10 @@ def _views(x: jax.Array) -> jax.Array:
     return jnp.concatenate([whole.reshape(batch, 1, -1), quarters], 1).reshape(-1, *half)
 
 
-def _of_views(values: jax.Array, maps: jax.Array, is_max: bool) -> tuple[jax.Array, jax.Array]:
-    """A part of each image and its map, from those of its `_views`."""
-    _, rows, columns, width = maps.shape
-    values = values.reshape(-1, 5, width)
-    quarters = values[:, 1:].max(1) if is_max else values[:, 1:].mean(1)
-    values = (values[:, 0] + quarters) / 2
-    maps = maps.reshape(-1, 5, rows, columns * width)[:, 1:].reshape(
-        -1, 2, 2, rows, columns * width
-    )
-    maps = maps.swapaxes(2, 3).reshape(-1, 2 * rows, 2 * columns, width)
-    return values, maps + (values - maps.mean((1, 2)))[:, None, None]
+def _of_views(values: jax.Array, is_max: bool) -> jax.Array:
+    """A part of each image, from those of its `_views`."""
+    values = values.reshape(-1, 5, values.shape[-1])
+    return (values[:, 0] + (values[:, 1:].max(1) if is_max else values[:, 1:].mean(1))) / 2
 
 
 def _gated(x: jax.Array, gate: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -330,24 +321,22 @@ class ViT(Backbone):
     def __call__(self, x: jax.Array, ctx: ForwardContext) -> jax.Array:
         if self.options.tiles:
             gate = None if ctx.gate is None else _views(ctx.gate)
-            pairs = zip(self.options.parts, self._parts(_views(x), gate, ctx), strict=True)
-            parts = [_of_views(*part, name.endswith("max")) for name, part in pairs]
+            pairs = zip(self.options.parts, self._parts(_views(x), gate, ctx)[0], strict=True)
+            parts = [_of_views(part, name.endswith("max")) for name, part in pairs]
         else:
-            parts = self._parts(x, ctx.gate, ctx)
-        features, maps = zip(*parts, strict=True)
-        ctx.extras["feature_map"] = jnp.concatenate(maps, -1)
-        return self.classify(jnp.concatenate(features, -1), ctx)
+            parts, grids = self._parts(x, ctx.gate, ctx)
+            ctx.extras["feature_map"] = jnp.concatenate(grids, -1)
+        return self.classify(jnp.concatenate(parts, -1), ctx)
 
     def _parts(
         self, x: jax.Array, gate: jax.Array | None, ctx: ForwardContext
-    ) -> list[tuple[jax.Array, jax.Array]]:
-        """Each part of the features, with its map."""
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        """Each part of the features, and the patches after each block that has a part."""
         patches = self._embed(x, ctx)
         x = self._with_tokens(patches)
         skipped = self.options.class_token + self.options.registers
         parts = [self.options.locate(part) for part in self.options.parts]
-        only_tokens = all(pooling == "token" for _, pooling in parts)
-        found = {}
+        found, grids = {}, []
         for number, block in enumerate(self.blocks, start=1):
             before, x = x, block(x, ctx)
             if gate is not None and number == max(1, math.floor(GATED_DEPTH * len(self.blocks))):
@@ -355,30 +344,23 @@ class ViT(Backbone):
             poolings = [pooling for at, pooling in parts if at == number]
             if not poolings:
                 continue
-            grid = self.norm(x, ctx)[:, skipped:].reshape(patches.shape)
+            grids.append(self.norm(x, ctx)[:, skipped:].reshape(patches.shape))
             # Computed separately, so that the compiler drops `x` unless the map is used.
             alone = poolings == ["token"] and number == self.options.depth
             first = block(before, ctx, queries=1) if alone else x[:, :1]
             for pooling in poolings:
-                values, spread = self._pool(pooling, first, grid, ctx)
-                found[number, pooling] = values, grid if only_tokens else spread
-        return [found[part] for part in parts]
+                found[number, pooling] = self._pool(pooling, first, grids[-1], ctx)
+        return [found[part] for part in parts], grids
 
     def _pool(
         self, pooling: str, first: jax.Array, grid: jax.Array, ctx: ForwardContext
-    ) -> tuple[jax.Array, jax.Array]:
-        """A part, and a map of it whose mean over the positions is the part."""
+    ) -> jax.Array:
         if pooling == "token":
-            token = self.norm(first, ctx)
-            return token[:, 0], jnp.broadcast_to(token[:, None], grid.shape)
-        if pooling == "mean":
-            return grid.mean((1, 2)), grid
-        if pooling == "max":
-            values = grid.max((1, 2))
-        else:
-            assert self.pooling is not None
-            values, grid = self.pooling(grid, ctx)
-        return values, grid + (values - grid.mean((1, 2)))[:, None, None]
+            return self.norm(first, ctx)[:, 0]
+        if pooling in ("mean", "max"):
+            return grid.mean((1, 2)) if pooling == "mean" else grid.max((1, 2))
+        assert self.pooling is not None
+        return self.pooling(grid, ctx)
 
     def _with_tokens(self, patches: jax.Array) -> jax.Array:
         """The sequence: the class token, the registers and the patches."""
