@@ -99,7 +99,8 @@ class PatchMemory(vit.ViT):
         rows, length = convert(tuple[int, int], options.pop("memory", None), "The model: memory")
         require(min(rows, length) > 0, "memory", [rows, length], "two sizes above 0")
         super().__init__(dataclasses.replace(card, options=options, classes=()))
-        features, zeros = self.options.width * len(self.options.parts), constant(0.0)
+        blocks = {self.options.locate(part)[0] for part in self.options.parts}
+        features, zeros = self.options.width * len(blocks), constant(0.0)
         self.memory_centre = weight((features,), zeros)
         self.memory_axes = weight((features, length), zeros)
         self.memory_patches = weight((rows, length), zeros)
