@@ -43,10 +43,7 @@ def check(
     dataset = open_data(
         data, classes=classes, task=task, label=label, encoding=encoding, cache=cache_root(cache)
     )
-    if good := anomalies.good_class(dataset, task):
-        dataset = anomalies.for_task(
-            dataset if dataset.labelled else anomalies.all_good(dataset), good
-        )
+    dataset, _ = anomalies.resolved(dataset, task)
     preprocess, decoding = choose_decoding(
         dataset, dataclasses.replace(ANY_MODEL, decoding=1), bands
     )

@@ -91,11 +91,10 @@ def review(
     dataset = open_data(
         data, classes=classes, task=task, label=label, encoding=encoding, cache=cache_root(cache)
     )
-    if (good := anomalies.good_class(dataset, task)) and not dataset.labelled:
-        dataset = anomalies.all_good(dataset)
-    dataset, applied = apply_fixes(dataset, fixes, encoding=encoding)
-    if good := good if task == "anomaly" else anomalies.good_class(dataset, task):
-        dataset, task = anomalies.for_task(dataset, good), "anomaly"
+    dataset, applied = anomalies.resolved(
+        dataset, task, lambda data: apply_fixes(data, fixes, encoding=encoding)
+    )
+    task = "anomaly" if dataset.task == "anomaly" else task
     dataset = _labelled(dataset)
     require_column(dataset, group_by)
     target = select(device, precision=precision)
@@ -126,7 +125,7 @@ def review(
     )
     fitted = task_of(task_of(card).fit_card(images.labels))
     of_patches = None
-    if good:
+    if task == "anomaly":
         patches = load_patch_backbone(dataset, backbone.model, name if model else None, image_size)
         of_patches = functools.partial(
             patch_distances, images, patches, target, cache_or_none(cache), precision == "auto"

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -22,7 +24,29 @@ UNNAMED = ImageClass.of("good")
 MASK_ENDING = re.compile(r"[ _.-](mask|gt|label|seg)$", re.IGNORECASE)
 
 
-def good_class(dataset: Dataset, task: str | None) -> ImageClass | None:
+def resolved(
+    dataset: Dataset,
+    task: str | None,
+    fix: Callable[[Dataset], tuple[Dataset, Any]] = lambda dataset: (dataset, None),
+) -> tuple[Dataset, Any]:
+    """Apply fixes, and read the data as good images and anomalies if it is for that task.
+
+    Args:
+        dataset: As it was opened.
+        task: The value of --task.
+        fix: Applies the fixes, which name the data's own classes, and returns their record too.
+
+    Returns:
+        The data, and that record.
+    """
+    good = _good_class(dataset, task)
+    dataset, record = fix(_all_good(dataset) if good and not dataset.labelled else dataset)
+    if task != "anomaly":  # The fixes may have given a second class, or the only one.
+        good = _good_class(dataset, task)
+    return for_task(dataset, good) if good else dataset, record
+
+
+def _good_class(dataset: Dataset, task: str | None) -> ImageClass | None:
     """The class of the good images, or None if the data is not for finding anomalies.
 
     Args:
@@ -48,7 +72,7 @@ def good_class(dataset: Dataset, task: str | None) -> ImageClass | None:
     )
 
 
-def all_good(dataset: Dataset) -> Dataset:
+def _all_good(dataset: Dataset) -> Dataset:
     """Unlabelled `dataset`, with its training images in the class `UNNAMED`."""
     name, train = next(iter(dataset.splits.items()))
     splits = dataset.splits | {

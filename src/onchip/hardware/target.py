@@ -22,6 +22,14 @@ class Target:
     notes: tuple[str, ...] = ()
 
     @property
+    def first_local(self) -> Target:
+        """Only the first of the devices that belongs to this host."""
+        import jax
+
+        device = next(d for d in self.devices if d.process_index == jax.process_index())
+        return dataclasses.replace(self, devices=(device,))
+
+    @property
     def mesh(self) -> jax.sharding.Mesh:
         import jax
         import numpy as np

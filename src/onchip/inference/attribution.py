@@ -1,6 +1,5 @@
 """What each part of an image adds to a network's answer."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -39,8 +38,7 @@ def attribution(model: Model, target: Target) -> Callable[[np.ndarray, np.ndarra
     Returns:
         A function of one image's pixels and the logits' weights.
     """
-    device = next(d for d in target.devices if d.process_index == jax.process_index())
-    target, card = dataclasses.replace(target, devices=(device,)), model.card
+    target, card = target.first_local, model.card
     network = network_builder(card, None)(Compute.on(target))
     height, width, _ = card.preprocess.shape
 
@@ -65,5 +63,5 @@ def attribution(model: Model, target: Target) -> Callable[[np.ndarray, np.ndarra
         method = by_gate if card.architecture in GATED else by_classifier
         return method(weights, to_input(pixels[None], card.preprocess), direction)
 
-    weights = jax.device_put((model.params, model.state), device)
+    weights = jax.device_put((model.params, model.state), target.devices[0])
     return lambda pixels, direction: np.asarray(program(weights, pixels, np.float32(direction)))

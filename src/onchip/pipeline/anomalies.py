@@ -91,8 +91,7 @@ def store_patches(setup: RunSetup, context: TrainContext, variables: Variables) 
         PatchScorer(backbone, setup.embedder),
         PixelScores(setup.data.masks, setup.card.preprocess),
     )
-    here = next(d for d in setup.target.devices if d.process_index == jax.process_index())
-    with context.clock.doing("steps"), jax.default_device(here):
+    with context.clock.doing("steps"), jax.default_device(setup.target.first_local.devices[0]):
         memory, own, outliers = scorer.fit(train, setup.data.groups["train"])
         good = (train.labels == 0) & ~outliers & ~np.isnan(own.distances)
         limit = patches.threshold(

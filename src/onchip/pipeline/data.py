@@ -63,13 +63,11 @@ def open_for_run(
         if earlier
         else config.task or ("single" if any(m.run for m in models) else None)
     )
-    good = anomalies.good_class(dataset, task)
-    if good and not dataset.labelled:
-        dataset = anomalies.all_good(dataset)
-    dataset, fixes = apply_fixes(dataset, config.fixes, inherited, config.encoding, kept)
-    if task != "anomaly":  # The fixes may have given a second class, or the only one.
-        good = anomalies.good_class(dataset, task)
-    dataset = anomalies.for_task(dataset, good) if good else dataset
+    dataset, fixes = anomalies.resolved(
+        dataset,
+        task,
+        lambda data: apply_fixes(data, config.fixes, inherited, config.encoding, kept),
+    )
     return Opened(dataset, config, fixes)
 
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from onchip.core.files import cache_or_none
@@ -85,8 +84,8 @@ def compare_with_teacher(
 
 def _size_and_speed(model: Model, module: Any, store: Store, target: Target) -> Mapping[str, float]:
     """A model's size, and its time for one image that is decoded already, on one local device."""
-    device = next(d for d in target.devices if d.process_index == jax.process_index())
-    forward = JaxForward(model, dataclasses.replace(target, devices=(device,)), module)
+
+    forward = JaxForward(model, target.first_local, module)
     frame, seconds = store.read(np.arange(1)).pixels, []
     for _ in range(TIMED_FRAMES):  # The median leaves out the first, which compiles.
         began = time.perf_counter()

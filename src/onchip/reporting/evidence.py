@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
 from onchip.data.store import Store
@@ -100,8 +99,7 @@ def _add_heat_maps(
     directions: np.ndarray,
 ) -> None:
     pixels = images.read(np.arange(len(images))).pixels
-    device = next(d for d in setup.target.devices if d.process_index == jax.process_index())
-    target = dataclasses.replace(setup.target, devices=(device,))
+    target = setup.target.first_local
     try:
         forward = JaxForward(dataclasses.replace(model, reference=None), target, setup.config.model)
         heat = list(map(forward.predictor().heatmap, pixels, directions))

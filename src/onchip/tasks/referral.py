@@ -27,6 +27,10 @@ class Answers(NamedTuple):
     """A mask of each image's classes."""
     unknown: np.ndarray
 
+    def accepted(self, space: LabelSpace) -> np.ndarray:
+        """Which answers are neither referred by the rule of `space` nor of an unknown image."""
+        return ~(space.referred(self.probabilities) | self.unknown)
+
     def wrong(self, space: LabelSpace) -> np.ndarray:
         """Which answers have another class than the image, or lack one."""
         return (space.chosen(self.probabilities) != self.true).any(-1)
@@ -98,7 +102,7 @@ def fit_rule(
     space = dataclasses.replace(space, refer_below=0.0, refer_from=tuple(limits))
     if max_error is None:
         return space, reasons
-    kept = ~(space.referred(answers.probabilities) | answers.unknown)
+    kept = answers.accepted(space)
     certainty, wrong = space.certainty(answers.probabilities)[kept], answers.wrong(space)[kept]
     order = np.argsort(-certainty, kind="stable")
     certainty, errors = certainty[order], np.cumsum(wrong[order])
@@ -160,7 +164,7 @@ def measure(space: LabelSpace, answers: Answers, max_missed: Mapping[int, float]
     """What the rule of `space` does with `answers`: `automated`, `error`, `missed` and `count`."""
     kept = np.ones(len(answers.true), bool)
     if space.refers:
-        kept = ~(space.referred(answers.probabilities) | answers.unknown)
+        kept = answers.accepted(space)
     missed = {
         space.names[p]: int((answers.missed(space, p) & kept).sum()) / int(count)
         for p in max_missed
@@ -176,7 +180,7 @@ def broken_limits(
     """A sentence for each limit that `answers` exceed by more than chance, under `space`'s rule."""
     from scipy.stats import binom
 
-    kept = ~(space.referred(answers.probabilities) | answers.unknown)
+    kept = answers.accepted(space)
     checks = [("--max-error ", max_error, answers.wrong(space)[kept])] if max_error else []
     checks += [
         (
