@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import datasets
 from benchmarks.photos import FASTAI_MODEL, download
 from benchmarks.processes import ROOT, Failed, call, python, train
-from benchmarks.report import Report
+from benchmarks.report import Report, say
 from onchip.models.loading import load_model
 from onchip.pipeline.candidates import NETWORKS
 from onchip.recipes import load
@@ -35,12 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, report: Report) -> None:
+    if len({Path(data).stem for data in options.data}) < len(options.data):
+        raise SystemExit("Two data sets have the same name. Rename one.")
     report.note("Weights are downloaded, and every other cache is empty. One run each.")
     download(load.load("finetune").model.pretrained)
     found: dict[str, dict[str, Result]] = {name: {} for name in options.methods}
 
     def measure(name: str, data: str, folder: Path) -> None:
-        found[name][Path(data).stem] = METHODS[name][0](folder, options)
+        accuracy, seconds = found[name][Path(data).stem] = METHODS[name][0](folder, options)
+        say(f"{Path(data).stem}, {name}: {accuracy:.1%} in {seconds:.1f} s")
 
     for data in options.data:  # The methods alternate, in case the machine's speed changes.
         with tempfile.TemporaryDirectory() as scratch:
@@ -51,13 +54,14 @@ def run(options: argparse.Namespace, report: Report) -> None:
                 )
     means: dict[str, Result] = {}
     for name, results in found.items():
-        if results:
+        cells = {"method": name} | {data: f"{own:.1%}" for data, (own, _) in results.items()}
+        if len(results) == len(options.data):  # A mean over fewer sets could not be compared.
             accuracy, seconds = np.mean(list(results.values()), axis=0).tolist()
             means[name] = accuracy, seconds
-            cells = {"method": name} | {data: f"{own:.1%}" for data, (own, _) in results.items()}
             cells |= {"mean": f"{accuracy:.1%}", "mean time": f"{seconds:.1f} s"}
+        if results:
             report.add(TABLE, cells, results)
-    if options.plot:
+    if options.plot and means:
         plot(means, options.plot)
 
 
@@ -73,9 +77,11 @@ def plot(means: dict[str, Result], path: Path) -> None:
         point = seconds, 100 * accuracy
         axes.annotate(name, point, (0, 7), textcoords="offset points", ha="center", color=colour)
     axes.set(xscale="log", xlabel="Seconds, from start to exit", ylabel="Mean accuracy, %")
-    axes.set_xticks([10, 30, 100, 300], ["10", "30", "100", "300"])
+    axes.set_xticks([10, 30, 100, 300, 1000], ["10", "30", "100", "300", "1,000"])
     axes.tick_params(which="minor", labelbottom=False)
-    axes.margins(0.2)
+    times = [seconds for _, seconds in means.values()]
+    axes.set_xlim(min(times) / 1.5, max(times) * 1.5)
+    axes.margins(y=0.2)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path)
 

@@ -82,6 +82,20 @@ def test_a_student_and_a_continued_run_are_scored_on_the_fold_that_the_head_lack
     assert student["teacher"]["result"]["accuracy"] == pytest.approx(right)
 
 
+def test_a_few_images_that_the_teacher_lacks_are_not_the_whole_of_val(train):
+    (images, labels), test = colours(92), colours(30, seed=1)
+    teacher = train(((images[:90], labels[:90]), test))
+    student = train(((images, labels), test), teacher=teacher["path"], val=0.1, max_steps=1)
+    assert student["data"]["val"] == 9
+
+
+def test_limits_are_not_set_on_images_that_the_continued_run_learnt(train):
+    data, flags = (colours(150), colours(30, seed=1)), {"val": 0.4, "max_error": 0.1}
+    assert train(data, **flags)["decision"]["automated"] > 0.5
+    decision = train(data, model=train(data)["path"], **flags)["decision"]
+    assert decision["automated"] == 0 and "there are 0" in decision["unmet"][0]
+
+
 def test_the_receipt_names_the_precision_of_the_features(train):
     exact = train(colours(60), precision="float32")
     assert exact["receipt"]["precision"] == "float32"

@@ -23,6 +23,9 @@ TRAIN, VAL, TEST, LEFT_OUT = 0, 1, 2, -1
 SHARE_BESIDE_TEST = 0.1
 SCORED_SHARE = 0.55
 """Of a validation split that also chooses. It is over half, so that an odd image is scored."""
+LEAST_UNSEEN = 30
+"""With a test split, val is cut from images that an earlier model has not seen if there are this
+many, or as many as val is to have."""
 COSTLY, RUINOUS = 0.1, 0.8
 """Shares of a class's training images. Rather than leave out more than the first, fewer held-out
 images are left out if that is possible; rather than the second, the groups are divided anew."""
@@ -103,9 +106,10 @@ def partition(
             share = 0 if images.has(VAL) else SHARE_BESIDE_TEST
         images.separate_train(scored)
     if share:
+        train = images.part == TRAIN
         if scored == VAL:
             _require_unseen(fresh, seen)
-        elif not usable[images.part == TRAIN].any():
+        elif usable[train].sum() < min(LEAST_UNSEEN, share * train.sum()):
             usable = np.ones_like(usable)  # They are not scored.
         images.cut_val(share, wanted.pick, usable)
     if divides_val:

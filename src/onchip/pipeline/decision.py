@@ -51,6 +51,8 @@ def with_referrals(
 
     def answers(split: str, outputs: Iterable[Outputs]) -> tuple[Answers, np.ndarray]:
         logits, labels, valid = join(outputs)
+        if split == "val":
+            valid = valid & _unseen_val(setup)
         rows = np.flatnonzero(valid)
         unknown = np.zeros(len(rows), bool)
         if model.reference:
@@ -81,3 +83,9 @@ def with_referrals(
         notes.warn(reason)
     found = referral.measure(space, scored, max_missed)
     return model, Decision(unmet=unmet, **found)  # type: ignore[typeddict-item]
+
+
+def _unseen_val(setup: RunSetup) -> np.ndarray:
+    """A mask of the val images whose groups neither a continued run nor a teacher has learnt."""
+    groups = setup.data.groups["val"]
+    return ~np.isin(groups, groups[np.isin(setup.stores["val"].ids(), setup.seen.trained.ids)])
