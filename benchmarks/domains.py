@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fastai-epochs", type=int, default=8, help="the argument of fine_tune")
     parser.add_argument("--timm-epochs", type=int, default=8)
     parser.add_argument("--autogluon", metavar="PYTHON", help="a Python with autogluon.multimodal")
-    parser.add_argument("--autogluon-seconds", type=int, default=60, help="its time_limit")
+    parser.add_argument("--autogluon-seconds", type=int, default=180, help="its time_limit")
     parser.add_argument("--minutes", type=float, default=10, help="for the method onchip-minutes")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw accuracy against time")
 

@@ -1,5 +1,7 @@
 """The choice of a head's blocks and penalty."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -61,7 +63,35 @@ def test_the_labels_of_a_fold_have_no_effect_on_its_answers():
 def test_a_large_set_is_chosen_for_by_a_sample(monkeypatch):
     monkeypatch.setattr(choice, "MAX_SAMPLE", 100)
     head, _ = head_for(3, 1000)
-    assert len(head._sample) <= 110 and head.choice.positions == (2, 3)
+    assert len(head._sample) == 100 and head.choice.positions == (2, 3)
+
+
+@pytest.mark.parametrize(("classes", "each", "in_group"), [(300, 4, 1), (150, 30, 1), (2, 900, 90)])
+def test_a_sample_can_choose_among_many_classes_or_large_groups(
+    monkeypatch, classes, each, in_group
+):
+    monkeypatch.setattr(choice, "MAX_SAMPLE", 100)
+    rng, rows = np.random.default_rng(0), np.arange(classes * each)
+    labels, features = np.int32(rows // each), rng.normal(size=(len(rows), 5, 20))
+    features[:, 3] += 2 * rng.normal(size=(classes, 20))[labels]
+    ids = rng.integers(2**64, size=len(rows), dtype=np.uint64)
+    images = Labelled(np.float32(features.reshape(-1, 100)), labels, ids, rows // in_group)
+    card = dataclasses.replace(CARD, classes=tuple(ImageClass.of(str(n)) for n in range(classes)))
+    head = ChosenHead(task_of(card), images, HeadLoss(), PARTS)
+    kernel, bias = head.fit()
+    assert len(head._sample) == 100 and head.choice.positions == (2, 3)
+    assert ((images.features @ kernel + bias).argmax(1) == labels).mean() > 0.9
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 9)), min_size=1), st.integers(1, 20))
+def test_a_sample_has_its_size_and_ignores_the_order_of_the_images(pairs, count):
+    labels, groups = np.array(pairs).T
+    ids = np.random.default_rng(0).integers(2**64, size=len(pairs), dtype=np.uint64)
+    columns = labels, labels, ids, groups
+    rows = Labelled(*columns).sample(TASK, count)
+    backwards = Labelled(*(column[::-1] for column in columns)).sample(TASK, count)
+    assert len(set(rows)) == min(count, len(pairs))
+    assert set(ids[rows]) == set(ids[::-1][backwards])
 
 
 @given(st.lists(st.integers(0, 5), min_size=6, max_size=14).filter(lambda g: len(set(g)) > 2))

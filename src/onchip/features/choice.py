@@ -22,7 +22,7 @@ from onchip.tasks import Task
 PENALTIES = np.array([1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2])
 """For features whose mean square length is 1."""
 MAX_SAMPLE = 500
-"""The choice is made on at most about this many images, so its time does not grow with the data."""
+"""The choice is made on at most this many images, so its time does not grow with the data."""
 MAX_SQUARED = 2000
 """Up to this many images, a head minimises the squared error if its task allows that."""
 OWN_LOSS_SHARE = 0.1
@@ -54,15 +54,14 @@ class ChosenHead(LinearHead):
         few = len(images.labels) <= MAX_SQUARED
         squared = bool(few and task.squared_scale and not loss.gradient)
         self._chosen_loss = dataclasses.replace(loss, squared=squared)
-        self._sample = np.flatnonzero(self.folds.position < MAX_SAMPLE / len(images.labels))
+        self._sample = images.sample(task, MAX_SAMPLE)
         scales, products, sampled = [], [], images.features[self._sample]
         for position in range(len(parts.each)):
             sample = sampled[:, parts.columns([position])]
             variances = sample.var(0) + 1e-12
             weights = 1 / (variances + LEAST_VARIANCE * variances.mean())
-            scales.append(
-                np.sqrt(weights / (weights @ variances))
-            )  # For a mean square length of 1.
+            # This gives the part a mean square length of 1.
+            scales.append(np.sqrt(weights / (weights @ variances)))
             scaled = (sample - sample.mean(0)) * scales[-1]
             products.append(scaled @ scaled.T)
         self._scales, self._products = scales, np.stack(products)
@@ -130,6 +129,7 @@ class ChosenHead(LinearHead):
         if len(np.unique(groups := self.images.groups[rows])) < 3:
             return None
         targets = self.task.targets(self.images.labels[rows])
+        targets = targets[:, targets.any(0)]
         products, errors = self._products[:, own][:, :, own], []
         for positions in self.parts.candidates():
             shares = self.parts.shares(positions).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Divides images into folds for cross-validation."""
+"""Divides images into folds for cross-validation, and samples them for choosing settings."""
 
 import dataclasses
 
@@ -7,6 +7,8 @@ import numpy as np
 from onchip.runtime.label_space import LabelSpace
 
 FOLDS = 5
+SAMPLED_PER_CLASS = 10
+"""An image that is left out of a sample can only be recognised by others of its class."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,3 +66,38 @@ def make_folds(
     ]
     group_of = member_of[np.argsort(shuffled)]
     return Folds(fold[group_of], position[group_of])
+
+
+def sample_rows(
+    space: LabelSpace, labels: np.ndarray, groups: np.ndarray, ids: np.ndarray, count: int
+) -> np.ndarray:
+    """A stratified sample from as many groups as possible. Of many classes it takes only some.
+
+    Args:
+        space: What the labels mean.
+        labels: Of every image.
+        groups: A number for each image, equal for related ones.
+        ids: A uint64 hash of each image.
+        count: The size of the sample.
+
+    Returns:
+        That many rows, or all if there are no more, in ascending order.
+    """
+    rows = np.arange(len(labels))
+    if len(rows) <= count:
+        return rows
+    if space.exclusive:
+        rows = np.flatnonzero(np.isin(labels, _sampled_classes(labels, count)))
+    labels, groups, ids = labels[rows], groups[rows], ids[rows]
+    by_group, turn = np.lexsort((ids, groups)), np.empty(len(rows))
+    turn[by_group] = np.arange(len(rows)) - np.searchsorted(groups[by_group], groups[by_group])
+    order = np.lexsort((ids, make_folds(space, labels, groups, ids).position, turn))
+    return np.sort(rows[order[:count]])
+
+
+def _sampled_classes(labels: np.ndarray, count: int) -> np.ndarray:
+    """Random classes that can fill a sample of `count`. Those with one image come last."""
+    classes, sizes = np.unique(labels, return_counts=True)
+    order = np.lexsort((np.random.default_rng(0).random(len(classes)), sizes == 1))
+    given = np.cumsum(np.minimum(sizes[order], SAMPLED_PER_CLASS))
+    return classes[order[: np.searchsorted(given, count) + 1]]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onchip.features.folds import Folds, make_folds
+from onchip.features.folds import Folds, make_folds, sample_rows
 from onchip.features.linear import HeadLoss, LinearProblem
 from onchip.tasks import Task
 
@@ -29,6 +29,10 @@ class Labelled(NamedTuple):
     def folds(self, task: Task) -> Folds:
         """Up to five folds, stratified as suits `task`."""
         return make_folds(task.card.label_space, self.labels, self.groups, self.ids)
+
+    def sample(self, task: Task, count: int) -> np.ndarray:
+        """The rows of at most `count` images, on which to choose settings for `task`."""
+        return sample_rows(task.card.label_space, self.labels, self.groups, self.ids, count)
 
 
 class LinearHead:
@@ -91,7 +95,7 @@ def choose_l2(task: Task, images: Labelled, loss: HeadLoss) -> float | None:
     """
     folds, count = images.folds(task), len(images.labels)
     most = max(MIN_SEARCH_IMAGES, MAX_SEARCH_LABELS // max(task.card.outputs, 4))
-    rows = np.flatnonzero(folds.position < most / count)
+    rows = images.sample(task, most)
     if len(np.unique(folds.fold[rows])) < 2:
         return None
     problem = LinearProblem(task, images.features[rows], images.labels[rows], loss)

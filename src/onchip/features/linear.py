@@ -24,9 +24,12 @@ MAX_WEIGHTS = 20_000_000
 """Fits are solved side by side up to this many weights, counting the solver's history."""
 BLOCK_LOGITS = 2_000_000
 """The gradient is summed over blocks of images, so its memory does not grow with their number."""
+BLOCK_IMAGES = 4096
+"""So many are rotated at a time, which spares copies of all the features."""
 MAX_AXES, SOME_AXES = 2048, 256
 """With more features and more images than the first, only so many principal axes are found."""
 
+Transform = Callable[[np.ndarray], np.ndarray]
 LossGradient = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """(logits, labels) -> the derivative of each image's loss by its logits."""
 
@@ -67,10 +70,8 @@ class LinearProblem:
         self._outputs = len(task.card.classes)
         self._activate = LabelSpace.of(task.card.task, task.card.classes).activate
         self._mean = features.mean(0)
-        centred = features - self._mean
-        rotated, self._unrotate = _rotated(centred)
-        self._inputs = np.column_stack([rotated, np.ones(len(rotated), np.float32)])
-        self._variances = np.einsum("ni,ni->i", self._inputs, self._inputs) / len(rotated)
+        self._inputs, self._unrotate = _rotated(features, self._mean)
+        self._variances = np.einsum("ni,ni->i", self._inputs, self._inputs) / len(features)
 
     @property
     def mean_square_length(self) -> float:
@@ -193,25 +194,36 @@ class LinearProblem:
         return weights
 
 
-def _rotated(centred: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-    """The features along their principal axes, and what turns a kernel on those into one on these.
+def _rotated(features: np.ndarray, mean: np.ndarray) -> tuple[np.ndarray, Transform]:
+    """The centred features along their principal axes, where the Hessian is nearly diagonal.
 
-    Along those axes the Hessian is nearly diagonal, which L-BFGS can start from.
+    Returns:
+        Those with a last column of ones, and what turns a kernel on them into one on `features`.
     """
-    count, width = centred.shape
-    if min(count, width) > MAX_AXES:
-        # The largest axes, from a sample, and beside them what they leave of the features.
-        sample = centred[:: count // (4 * SOME_AXES) or 1][: 8 * SOME_AXES]
+    count, width = features.shape
+    if count < width and count <= MAX_AXES:
+        centred = features - mean
+        lengths, mixes = _eigenvectors(centred @ centred.T)
+        inputs = np.column_stack([mixes * lengths, np.ones(count, np.float32)])
+        return inputs, lambda kernel: centred.T @ (mixes / lengths @ kernel)
+    blocks = [slice(start, start + BLOCK_IMAGES) for start in range(0, count, BLOCK_IMAGES)]
+    if whole := width <= MAX_AXES:
+        parts = (features[block] - mean for block in blocks)
+        _, axes = _eigenvectors(functools.reduce(np.add, (part.T @ part for part in parts)))
+    else:  # The largest axes, from a sample, and beside them what they leave of the features.
+        sample = features[:: count // (4 * SOME_AXES) or 1][: 8 * SOME_AXES] - mean
         lengths, mixes = _eigenvectors(sample @ sample.T)
         axes = sample.T @ (mixes / lengths)[:, -SOME_AXES:]
-        along, rank = centred @ axes, axes.shape[1]
-        both = np.hstack([along, centred - along @ axes.T])
-        return both, lambda k: axes @ (k[:rank] - axes.T @ k[rank:]) + k[rank:]
-    if count < width:
-        lengths, mixes = _eigenvectors(centred @ centred.T)
-        return mixes * lengths, lambda kernel: centred.T @ (mixes / lengths @ kernel)
-    _, axes = _eigenvectors(centred.T @ centred)
-    return centred @ axes, lambda kernel: axes @ kernel
+    rank = axes.shape[1]
+    inputs = np.ones((count, rank + (0 if whole else width) + 1), axes.dtype)
+    for block in blocks:
+        centred = features[block] - mean
+        inputs[block, :rank] = along = centred @ axes
+        if not whole:
+            inputs[block, rank:-1] = centred - along @ axes.T
+    if whole:
+        return inputs, lambda kernel: axes @ kernel
+    return inputs, lambda k: axes @ (k[:rank] - axes.T @ k[rank:]) + k[rank:]
 
 
 def _eigenvectors(square: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from onchip.data.seen import Seen
 from onchip.data.store import Store
 from onchip.features.choice import MAX_SAMPLE, ChosenHead
 from onchip.features.embed import Embedder
-from onchip.features.folds import make_folds
+from onchip.features.folds import sample_rows
 from onchip.features.head import Labelled
 from onchip.features.linear import HeadLoss
 from onchip.features.parts import Parts, with_all_parts
@@ -154,8 +154,7 @@ class _Search:
         assert setup.init_model
         self._setup, self._context = setup, context
         train, groups = setup.plain_stores["train"], setup.data.groups["train"]
-        folds = make_folds(setup.task.space, train.labels, groups, train.ids())
-        rows = np.flatnonzero(folds.position < MAX_SAMPLE / len(train))
+        rows = sample_rows(setup.task.space, train.labels, groups, train.ids(), MAX_SAMPLE)
         name, view = str(setup.recipe.model.pretrained), View(setup.card.preprocess.height)
         self._samples, self._groups = {view.side: train.take(rows)}, groups[rows]
         self._models = {name: setup.init_model}
