@@ -72,10 +72,11 @@ def plot(means: dict[str, Result], path: Path) -> None:
     figure = Figure(figsize=(6, 3), dpi=120, layout="constrained")
     axes = figure.subplots()
     for name, (accuracy, seconds) in means.items():
-        colour = "tab:blue" if name.startswith("onchip") else "grey"
+        # Labels go on opposite sides, so that they can be read when a peer is level with onchip.
+        colour, up = ("tab:blue", 7) if name.startswith("onchip") else ("grey", -15)
         axes.scatter(seconds, 100 * accuracy, color=colour)
         point = seconds, 100 * accuracy
-        axes.annotate(name, point, (0, 7), textcoords="offset points", ha="center", color=colour)
+        axes.annotate(name, point, (0, up), textcoords="offset points", ha="center", color=colour)
     axes.set(xscale="log", xlabel="Seconds, from start to exit", ylabel="Mean accuracy, %")
     axes.set_xticks([10, 30, 100, 300, 1000], ["10", "30", "100", "300", "1,000"])
     axes.tick_params(which="minor", labelbottom=False)
