@@ -69,7 +69,7 @@ def test_a_test_split_is_scored_and_a_val_split_is_not_learnt(train):
     assert [run["data"][split] for split in ("train", "val", "test")] == [60, 0, 30]
     assert run["result"]["split"] == "test" and run["result"]["calibrated"]
     assert OutOfFold.of_run(RunFolder(Path(run["path"]))) is None
-    assert train(colours(60), val=0.25)["data"]["train"] == 45
+    assert train(colours(60), val=0.25, group_by="none")["data"]["train"] == 45
 
 
 def test_a_student_and_a_continued_run_are_scored_on_the_fold_that_the_head_lacks(train, on_noise):
@@ -101,3 +101,15 @@ def test_the_receipt_names_the_precision_of_the_features(train):
     assert exact["receipt"]["precision"] == "float32"
     fused = Compute(single_device=True).fused_cpu
     assert train(colours(60))["receipt"]["precision"] == ("int8" if fused else "float32")
+
+
+@pytest.mark.parametrize("flags", [{}, {"val": 0.4}])
+def test_shots_that_form_no_group_do_not_inflate_the_score(train, monkeypatch, flags):
+    monkeypatch.setattr("onchip.data.groups.RULES", ())
+    monkeypatch.setattr("onchip.data.groups.COPY_RULES", ())
+    specimens, labels = colours(30, noise=True)
+    shots = np.repeat(specimens, 4, 0)
+    shots += np.random.default_rng(1).integers(0, 4, shots.shape, np.uint8)
+    data = shots, np.repeat(labels, 4)
+    assert train(data, **flags)["result"]["accuracy"] < 0.6
+    assert train(data, group_by="none", **flags)["result"]["accuracy"] > 0.8

@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 
 import onchip
 from onchip.cli import app
-from onchip.features.neighbours import with_look_alikes
 from onchip.runtime.label_space import LabelSpace
 from onchip.tasks import referral
 
@@ -68,19 +67,6 @@ def test_too_few_images_promise_nothing_and_say_how_many_it_takes():
     rule, (reason,) = referral.fit_rule(space, known, None, {0: 0.02})
     assert "at least 149 unrelated images of cat" in reason
     assert (rule.referred(known.probabilities) == (known.probabilities.argmax(1) != 0)).all()
-
-
-def test_look_alikes_share_a_fold_but_never_take_a_whole_class():
-    angles = np.array([0, 0.01, 1, 1.01, 2, 2.01, 2.03, 2.06, 2.1, 2.15, 4, 5])
-    units, labels = np.stack([np.cos(angles), np.sin(angles)], 1), np.repeat([0, 1, 2], [4, 6, 2])
-    joined = with_look_alikes(units, labels, np.array([*range(11), 10]))
-    assert sorted(np.flatnonzero(joined == n).tolist() for n in set(joined)) == [
-        [0, 1],
-        [2, 3],
-        [4, 5, 6],
-        [7, 8, 9],
-        [10, 11],
-    ]
 
 
 def test_test_images_that_break_a_limit_are_reported():

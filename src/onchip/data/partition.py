@@ -12,6 +12,7 @@ import numpy as np
 from onchip.core.text import first_few
 from onchip.data import split
 from onchip.data.dataset import SPLITS
+from onchip.data.look_alikes import with_look_alikes
 from onchip.data.seen import Seen
 from onchip.data.signatures import NO_GROUPS, Signatures
 from onchip.data.store import Store
@@ -109,6 +110,8 @@ def partition(
         train = images.part == TRAIN
         if scored == VAL:
             _require_unseen(fresh, seen)
+            if features and wanted.group_by != NO_GROUPS:
+                images.join_look_alikes(features["train"], train & usable, share)
         elif usable[train].sum() < min(LEAST_UNSEEN, share * train.sum()):
             usable = np.ones_like(usable)  # They are not scored.
         images.cut_val(share, wanted.pick, usable)
@@ -169,6 +172,8 @@ class _Images:
         self.rows = np.concatenate([np.arange(len(store)) for store in stores.values()])
         self.source = np.repeat(list(map(SPLITS.index, stores)), list(map(len, stores.values())))
         self.part = self.source.copy()
+        self._cut_groups = groups.copy()
+        """Equal for the images that a new split keeps together."""
 
     def has(self, part: int) -> bool:
         return bool((self.part == part).any())
@@ -241,6 +246,13 @@ class _Images:
                     "too high. `onchip check` lists them."
                 )
 
+    def join_look_alikes(self, features: np.ndarray, among: np.ndarray, share: float) -> None:
+        """For a split of this `share`. `features` are of train, whose rows come first."""
+        rows = np.flatnonzero(among)
+        self._cut_groups[rows] = with_look_alikes(
+            features[rows], self.labels[rows], self.groups[rows], self.ids[rows], largest=share
+        )
+
     def cut_val(self, share: float, pick: str, eligible: np.ndarray) -> None:
         train, held = self.part == TRAIN, np.zeros(len(self.part), bool)
         if pick == "first" and self.space.exclusive and eligible[train].all():
@@ -286,7 +298,7 @@ class _Images:
     ) -> np.ndarray:
         labels, mask = self.labels[among], np.zeros_like(among)
         strata = labels if labels.ndim == 2 else self.space.strata(labels, share)
-        groups, ids = self.groups[among], self.ids[among]
+        groups, ids = self._cut_groups[among], self.ids[among]
         allowed = None if eligible is None else eligible[among]
         mask[among] = split.stratified(strata, groups, ids, share, self.seed, allowed)
         return mask

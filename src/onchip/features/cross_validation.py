@@ -34,7 +34,7 @@ def assess(head: LinearHead) -> dict[str, Any] | None:
         return None
     if head.folds.count < 2:
         return None
-    found = find_suspects(head.problem, head.folds)
+    found = find_suspects(head.problem, head.images.folds(head.task))
     suspects = [
         {"row": int(row), "label": text(labels[row]), "suggested": text(new), "score": float(score)}
         for row, new, score in zip(*(part[:TOP_SUSPECTS] for part in found), strict=True)

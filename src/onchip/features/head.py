@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onchip.data.look_alikes import with_look_alikes
 from onchip.features.folds import Folds, make_folds, sample_rows
 from onchip.features.linear import HeadLoss, LinearProblem
 from onchip.tasks import Task
@@ -25,6 +26,8 @@ class Labelled(NamedTuple):
     """A uint64 hash of each image."""
     groups: np.ndarray
     """Equal for images that must share a fold."""
+    look_alikes: bool = False
+    """Whether a head's cross-validation also holds each image's look-alike out with it."""
 
     def folds(self, task: Task) -> Folds:
         """Up to five folds, stratified as suits `task`."""
@@ -50,7 +53,11 @@ class LinearHead:
 
     @functools.cached_property
     def folds(self) -> Folds:
-        return self.images.folds(self.task)
+        images = self.images
+        if images.look_alikes:
+            joined = with_look_alikes(images.features, images.labels, images.groups, images.ids)
+            images = images._replace(groups=joined)
+        return images.folds(self.task)
 
     @functools.cached_property
     def problem(self) -> LinearProblem:

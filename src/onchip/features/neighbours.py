@@ -140,30 +140,3 @@ def outliers(
     rows = np.flatnonzero(distances > upper + max(upper - lower, 0.01))
     rows = rows[np.argsort(-distances[rows], kind="stable")]
     return rows, distances[rows]
-
-
-def with_look_alikes(units: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Join each image's group with that of its nearest image, if that has the same label.
-
-    The nearest pairs come first, and no group grows beyond half of the images with its label.
-
-    Args:
-        units: The images' features, of length 1.
-        labels: Of each image.
-        groups: A number for each image.
-
-    Returns:
-        A number for each image, equal within the larger groups.
-    """
-    from scipy.cluster.hierarchy import DisjointSet
-
-    _, kinds, sizes = np.unique(labels, axis=0, return_inverse=True, return_counts=True)
-    kinds, (others, distances) = kinds.ravel(), (part[:, 0] for part in all_nearest(units))
-    joined, first = DisjointSet(range(len(units))), dict[int, int]()
-    for row, group in enumerate(groups.tolist()):
-        joined.merge(row, first.setdefault(group, row))
-    for row in np.argsort(distances, kind="stable").tolist():
-        size = joined.subset_size(row) + joined.subset_size(other := int(others[row]))
-        if kinds[row] == kinds[other] and 2 * size <= sizes[kinds[row]]:
-            joined.merge(row, other)
-    return np.array([joined[row] for row in range(len(units))])

@@ -8,7 +8,7 @@ import numpy as np
 
 from onchip.core.text import first_few
 from onchip.data.groups import find_groups
-from onchip.data.signatures import Signatures
+from onchip.data.signatures import NO_GROUPS, Signatures
 from onchip.features import neighbours, patches
 from onchip.features.backbone import RECIPE
 from onchip.features.choice import ChosenHead
@@ -89,7 +89,9 @@ def find(
 def _of_head(
     task: Task, images: Images, groups: np.ndarray, group_by: str | None
 ) -> tuple[dict[str, Any], Suspects]:
-    columns = Labelled(images.features, labels := images.labels, images.ids, groups)
+    columns = Labelled(
+        images.features, labels := images.labels, images.ids, groups, group_by != NO_GROUPS
+    )
     _check_folds(task, labels, columns.folds(task), group_by)
     settings = load.load(RECIPE).head_phases[0].loss
     loss = HeadLoss(settings.balance)
@@ -99,7 +101,7 @@ def _of_head(
     else:
         chosen = choose_l2(task, columns, loss) if task.tune_l2 else None
         head = LinearHead(task, columns, loss, chosen or settings.l2)
-    return cross_validate(head), find_suspects(head.problem, head.folds)
+    return cross_validate(head), find_suspects(head.problem, columns.folds(task))
 
 
 def _of_anomalies(

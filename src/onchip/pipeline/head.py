@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from onchip.data.batches import to_device
-from onchip.data.duplicates import unit_vectors
+from onchip.data.look_alikes import with_look_alikes
+from onchip.data.signatures import NO_GROUPS
 from onchip.distributed.sync import broadcast_start
-from onchip.features import neighbours
 from onchip.features.choice import ChosenHead
 from onchip.features.cross_validation import assess
 from onchip.features.embed import Features
@@ -80,16 +80,16 @@ class Head:
         return found
 
     def cautious_logits(self) -> Iterator[Outputs]:
-        """Like `logits` for train, but each image's look-alikes are in its fold as well.
+        """Like `logits` for train, but every image's nearest is in its fold, however far it is.
 
-        Shots of one specimen that no group holds would otherwise inflate the accuracy.
+        This tends to understate the accuracy, which is the safe side for a limit.
         """
         (images, _), (train,) = (
             _labelled(self.setup, self.split_features, "train"),
             self.logits("train"),
         )
-        units = unit_vectors(images.features[:, : self.feature_count])
-        joined = neighbours.with_look_alikes(units, images.labels, images.groups)
+        usual = images.features[:, : self.feature_count]
+        joined = with_look_alikes(usual, images.labels, images.groups, images.ids, every=True)
         if (
             head := self.head_for(Labelled(images.features, images.labels, images.ids, joined))
         ).folds.count > 1:
@@ -231,4 +231,5 @@ def _labelled(
         ids, groups = store.ids(), setup.data.groups[split]
         parts.append([column[valid] for column in (values, store.labels, ids, groups)])
         places += [(split, row) for row in np.flatnonzero(valid).tolist()]
-    return Labelled(*map(np.concatenate, zip(*parts, strict=True))), places
+    values, labels, ids, groups = map(np.concatenate, zip(*parts, strict=True))
+    return Labelled(values, labels, ids, groups, setup.config.group_by != NO_GROUPS), places
