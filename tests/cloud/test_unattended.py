@@ -154,6 +154,19 @@ def test_an_idle_tpu_is_not_deleted_while_the_bucket_lacks_the_run(cloud, spot, 
     assert run(spot=spot)["status"] == "finished" and len(cloud.trainings()) == 1
 
 
+def test_a_tpu_idles_if_its_startup_script_finds_the_agent_first(cloud, monkeypatch):
+    def after_the_script(self, worker, *words, call=Workers.call, **options):
+        if words[0] == "watch":
+            call(self, worker, *words[:2])
+        return call(self, worker, *words, **options)
+
+    monkeypatch.setattr(Workers, "call", after_the_script)
+    cloud.set(plans=[FINISH])
+    run(detach=True)
+    cloud.wait_for_states(skipping=3)
+    assert cloud.skipped < 3600
+
+
 def test_a_long_upload_keeps_the_tpu_from_idling(cloud, monkeypatch):
     def slow_deploy(self, *arguments, deploy=Workers.deploy):
         for _ in range(3):

@@ -164,6 +164,9 @@ def _resume(workspace: Workspace) -> None:
 
 def watch(workspace: Workspace, due: str, worker: str | None = None) -> dict[str, Any]:
     """Have the TPU shut down by the time `due`, and start what a restart has ended."""
+    if worker is None and workspace.get("worker") is None:
+        # The startup script came first. It keeps watch itself until this worker has its number.
+        return {}
     with contextlib.suppress(OSError):  # A full disk must not keep the watchdog from starting.
         if worker is not None:
             workspace.put("worker", int(worker))
