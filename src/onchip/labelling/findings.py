@@ -92,7 +92,8 @@ def _of_head(
     columns = Labelled(
         images.features, labels := images.labels, images.ids, groups, group_by != NO_GROUPS
     )
-    _check_folds(task, labels, columns.folds(task), group_by)
+    folds = columns.folds(task)
+    _check_folds(task, labels, folds, group_by)
     settings = load.load(RECIPE).head_phases[0].loss
     loss = HeadLoss(settings.balance)
     head: LinearHead
@@ -101,7 +102,7 @@ def _of_head(
     else:
         chosen = choose_l2(task, columns, loss) if task.tune_l2 else None
         head = LinearHead(task, columns, loss, chosen or settings.l2)
-    return cross_validate(head), find_suspects(head.problem, columns.folds(task))
+    return cross_validate(head), find_suspects(head.problem, folds)
 
 
 def _of_anomalies(
